@@ -1,0 +1,15 @@
+"""The errors that nnassay raises on purpose. Each message names the cause and the fix."""
+
+
+class InputError(ValueError):
+    """Something that the user gave cannot be used. Commands exit with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run stopped through no fault of its input, and can be resumed. Commands exit with 3."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ") if lines else type(error).__name__

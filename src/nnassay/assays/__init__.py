@@ -1,0 +1,1 @@
+"""One package for each assay. They never import each other."""

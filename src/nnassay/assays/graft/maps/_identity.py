@@ -1,0 +1,12 @@
+"""The identity: `y = x`, for equal widths."""
+
+import torch
+
+from nnassay.assays.graft.maps._affine import AffineMap
+from nnassay.assays.graft.maps._moments import Paired
+
+
+def identity(paired: Paired) -> AffineMap:
+    """It fits nothing, not even the means."""
+    origin = torch.zeros_like(paired.source.mean)
+    return AffineMap(lambda vectors: vectors, origin, origin)

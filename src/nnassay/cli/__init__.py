@@ -1,0 +1,46 @@
+"""The `nnassay` command. Each command imports its work only when it runs, so help is quick."""
+
+import sys
+
+import typer
+
+from nnassay._errors import InputError, RunError
+from nnassay.cli import _compare, _graft, _report, _study
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (_graft.graft, _compare.compare, _study.study, _report.report):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        import nnassay
+
+        print(nnassay.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    """Test claims about neural networks, with the controls that a strict reviewer would ask for.
+
+    Exit status: 0 when the run finished, 1 when a claim named by --require is not supported,
+    2 for bad input, and 3 when a run stopped and can be resumed.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="nnassay")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 3)

@@ -1,0 +1,84 @@
+"""`nnassay graft`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from nnassay.cli import _options as shared
+from nnassay.cli._verdicts import check_required, conclude
+
+
+def graft(
+    *,
+    donor: Annotated[
+        str, Option(metavar="MODEL", help="The model that gives the vector: a hub name or folder.")
+    ],
+    recipient: Annotated[str, Option(metavar="MODEL", help="The model that receives it.")],
+    task: Annotated[
+        list[str],
+        Option(
+            metavar="NAME_OR_FILE",
+            help="antonym, capital, morph, add-three, or a file of pairs. Repeat for several.",
+        ),
+    ],
+    out: shared.Out,
+    shots: Annotated[int | None, Option(help="Examples in a prompt. [default: 10]")] = None,
+    template: Annotated[
+        str | None, Option(help=r"How a pair is written. [default: ' {input} -> {output}\n']")
+    ] = None,
+    margin: Annotated[
+        float | None, Option(help="The smallest gain in accuracy worth a claim. [default: 0.1]")
+    ] = None,
+    maps: Annotated[
+        list[str] | None,
+        Option(
+            "--map", help="Search only this map: ridge, procrustes, cca or identity. Repeatable."
+        ),
+    ] = None,
+    donor_layers: Annotated[
+        list[int] | None,
+        Option("--donor-layer", help="Search only this donor layer, from 0. Repeatable."),
+    ] = None,
+    recipient_layers: Annotated[
+        list[int] | None,
+        Option("--recipient-layer", help="Search only this recipient layer, from 0. Repeatable."),
+    ] = None,
+    max_select: Annotated[int | None, Option(help="Most items to select on. [default: 50]")] = None,
+    max_test: Annotated[int | None, Option(help="Most items to test on. [default: 100]")] = None,
+    seed: shared.Seed = None,
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    workers: shared.Workers = None,
+    config: shared.Config = None,
+    require: shared.Require = None,
+) -> None:
+    """Test whether a task vector carries over between two language models.
+
+    \b
+    Example:
+      nnassay graft --donor openai-community/gpt2 \\
+        --recipient HuggingFaceTB/SmolLM2-135M-Instruct --task morph --out runs/first
+    """
+    from nnassay.assays.graft import CLAIMS, graft_pairs
+
+    check_required(require, CLAIMS)
+    settings = shared.settings_from(
+        config,
+        shots=shots,
+        template=template and template.replace(r"\n", "\n").replace(r"\t", "\t"),
+        margin=margin,
+        maps=maps,
+        donor_layers=donor_layers,
+        recipient_layers=recipient_layers,
+        max_select=max_select,
+        max_test=max_test,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+        workers=workers,
+    )
+    processes = settings.pop("workers", 1)
+    result = graft_pairs(
+        [(donor, recipient)], task, out=out, workers=processes, progress=True, settings=settings
+    )
+    conclude(result, out, require)

@@ -1,0 +1,40 @@
+"""`nnassay study`."""
+
+from importlib import import_module
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nnassay._errors import InputError
+from nnassay.cli import _options as shared
+from nnassay.cli._verdicts import check_required, conclude
+from nnassay.studies import SIZES, STUDIES
+
+
+def study(
+    name: Annotated[str, Argument(metavar="NAME", help=f"One of: {', '.join(STUDIES)}.")],
+    *,
+    out: shared.Out,
+    size: Annotated[str, Option(metavar="|".join(SIZES), help="How much to run.")] = "default",
+    seed: shared.Seed = None,
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    workers: shared.Workers = None,
+    config: shared.Config = None,
+    require: shared.Require = None,
+) -> None:
+    """Run a published experiment again, with nnassay's controls.
+
+    \b
+    Example:
+      nnassay study graft-lm --size smoke --out runs/study
+    """
+    if name not in STUDIES:
+        raise InputError(f"There is no study '{name}'. Use {', '.join(STUDIES)}.")
+    if size not in SIZES:
+        raise InputError(f"There is no size '{size}'. Use {', '.join(SIZES)}.")
+    module = import_module(STUDIES[name])
+    check_required(require, module.CLAIMS)
+    settings = shared.settings_from(config, seed=seed, device=device, dtype=dtype, workers=workers)
+    processes = settings.pop("workers", 1)
+    conclude(module.run(size, out=out, workers=processes, settings=settings), out, require)

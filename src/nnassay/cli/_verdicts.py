@@ -1,0 +1,42 @@
+"""Shows a result in the terminal, and turns it into the exit status."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from nnassay._errors import InputError
+
+if TYPE_CHECKING:
+    from nnassay.runs import Result
+
+_COLOURS = {"supported": "green", "refuted": "red", "inconclusive": "yellow", "invalid": "magenta"}
+
+
+def check_required(required: list[str] | None, claims: Collection[str]) -> None:
+    """A mistyped claim is refused before the run, and never passes for a supported one."""
+    for name in required or ():
+        if name not in claims:
+            raise InputError(f"There is no claim '{name}' to require. Use {' or '.join(claims)}.")
+
+
+def conclude(result: "Result", folder: Path, required: list[str] | None) -> None:
+    from rich.console import Console
+    from rich.padding import Padding
+    from rich.text import Text
+
+    console = Console(highlight=False)
+    wraps = console.is_terminal
+    for finding in result.findings:
+        word = str(finding.verdict or "estimate")
+        colour = f"bold {_COLOURS.get(word, 'default')}"
+        head = Text.assemble((word, colour), ": ", (finding.claim, "bold"), f" ({finding.subject})")
+        console.print(head, soft_wrap=True)
+        reason = Padding(Text(finding.reason), (0, 2), expand=False)
+        console.print(reason if wraps else Text(f"  {finding.reason}"), soft_wrap=not wraps)
+    for note in result.notes:
+        console.print(Text(f"note: {note}", "dim"), soft_wrap=True)
+    console.print(Text(f"Report: {folder / 'report.html'}"), soft_wrap=True)
+    if any(f.claim in (required or ()) and f.verdict != "supported" for f in result.findings):
+        raise typer.Exit(1)

@@ -1,0 +1,23 @@
+"""Readers of users' files, and the built-in word lists."""
+
+from nnassay.data._numbers import to_numbers
+from nnassay.data._split import Split, split_task
+from nnassay.data._table import Table, read_table, table_of
+from nnassay.data._task import Item, Task, TaskSource, bank_prose, bank_tasks, load_task
+from nnassay.data._text import read_text
+
+__all__ = [
+    "Item",
+    "Split",
+    "Table",
+    "Task",
+    "TaskSource",
+    "bank_prose",
+    "bank_tasks",
+    "load_task",
+    "read_table",
+    "read_text",
+    "split_task",
+    "table_of",
+    "to_numbers",
+]

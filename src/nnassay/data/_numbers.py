@@ -1,0 +1,85 @@
+"""Turns a column into numbers, however its decimals and thousands are marked."""
+
+import re
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from nnassay._errors import InputError
+from nnassay.data._table import Table
+
+Decimal = Literal["point", "comma"]
+
+_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_GROUPING_SPACE = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
+
+
+def _number(decimal: str, thousands: str) -> re.Pattern[str]:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}]\d{{3}})+)"
+    return re.compile(rf"[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?(\s*%)?")
+
+
+_FORMS: dict[Decimal, re.Pattern[str]] = {"point": _number(".", ","), "comma": _number(",", ".")}
+
+
+def to_numbers(table: Table, column: str, decimal: Decimal | None = None) -> NDArray[np.float64]:
+    """The column as finite numbers. Yes/no and true/false are 1 and 0, and 85% is 0.85.
+
+    Args:
+        decimal: The decimal mark. By default it is read off the column as a whole.
+    """
+    cells = table.cells[column]
+    if pd.api.types.is_numeric_dtype(cells):
+        numbers = cells.to_numpy(dtype=float, na_value=np.nan)
+    else:
+        codes, distinct = cells.factorize(use_na_sentinel=False)
+        texts = [_tidy(str(cell)) for cell in distinct]
+        mark = decimal or _decimal_mark(texts, table, codes)
+        numbers = np.array([_parse(text, mark) for text in texts])[codes]
+    if not np.isfinite(numbers).all():
+        row = int(np.argmin(np.isfinite(numbers)))
+        cell = str(cells.iloc[row])
+        fault = f"{cell!r}, which is not a finite number" if cell else "empty"
+        raise InputError(
+            f"{table.place(row)}: the {column} is {fault}. Correct it, using one decimal mark "
+            "throughout, or remove the row and its partners."
+        )
+    return numbers
+
+
+def _tidy(cell: str) -> str:
+    text = _GROUPING_SPACE.sub("", cell.strip().casefold().replace("−", "-"))
+    return _WORDS.get(text, text)
+
+
+def _parse(text: str, mark: Decimal) -> float:
+    if not _FORMS[mark].fullmatch(text):
+        return np.nan
+    plain = text.replace(",", "") if mark == "point" else text.replace(".", "").replace(",", ".")
+    if plain.endswith("%"):
+        # Through the exponent, so that 85.1% is the very float that 0.851 is.
+        digits, _, exponent = plain[:-1].strip().partition("e")
+        plain = f"{digits}e{int(exponent or 0) - 2}"
+    return float(plain)
+
+
+def _decimal_mark(texts: list[str], table: Table, codes: NDArray[np.intp]) -> Decimal:
+    """The mark that the first telling cell uses; failing that, the one the separator suggests."""
+    doubtful = []
+    for code, text in enumerate(texts):
+        if "." in text or "," in text:
+            fitting = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
+            if len(fitting) == 1:
+                return fitting[0]
+            doubtful += [code] * bool(fitting)
+    usual: Decimal = "comma" if table.separator == ";" else "point"
+    for code in doubtful:
+        if ("." if usual == "comma" else ",") in texts[code]:
+            raise InputError(
+                f"{table.place(int(np.argmax(codes == code)))}: {texts[code]!r} is ambiguous, "
+                "since its mark could set off decimals or thousands. Name the decimal mark with "
+                "--decimal point or --decimal comma."
+            )
+    return usual

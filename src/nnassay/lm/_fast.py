@@ -1,0 +1,145 @@
+"""The fast path: of each row, only the edited token and its draft, above the edited layer.
+
+An edit at a prompt's last position changes nothing before that position and nothing below its
+layer. So the keys and values before it, and the unedited states from it on, are computed once.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnassay.lm._engine import Row, edited
+from nnassay.lm._model import LanguageModel
+from nnassay.lm._stand_ins import PrefixCache, PrefixRecorder, ShortHead, SkippedBlock, swapped
+from nnassay.lm._states import batch_states
+from nnassay.lm._text import Tokens
+
+# Beyond this, a batch only falls out of the processor's cache.
+_MOST_TOKENS_ON_CPU = 768
+
+
+class FastEngine:
+    """Holds the prompts' keys and values, and their unedited states.
+
+    Args:
+        expected: For each prompt, the draft that it will most often be run with. States along
+            any other draft cost one more pass through the lower layers.
+    """
+
+    def __init__(
+        self, model: LanguageModel, prompts: Sequence[Tokens], expected: Sequence[Tokens]
+    ) -> None:
+        self._model, self._prompts, self._expected = model, prompts, expected
+        accepted = inspect.signature(model.module.forward).parameters
+        self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
+        self._skipped = [SkippedBlock(block) for block in model.blocks]
+        self._short_head: ShortHead | None = None
+        head = model.module.get_output_embeddings()
+        self._head_path = next(path for path, each in model.module.named_modules() if each is head)
+        self._lengths = torch.tensor([len(prompt) - 1 for prompt in prompts], device=model.device)
+        # Prefixes are aligned on the right, so that a sliding window sees the right tokens.
+        longest = int(self._lengths.max())
+        columns = torch.arange(longest, device=model.device) - (longest - self._lengths[:, None])
+        self._mask = (columns >= 0).long()
+        self._starts = [0]
+        for draft in expected:
+            self._starts.append(self._starts[-1] + len(draft) + 1)
+        self._states, self._prefixes = self._prefill(columns.clamp(min=0))
+
+    def batch_size(self, draft_length: int) -> int:
+        model, tokens = self._model, draft_length + 1
+        keys_and_values = 16 * model.width * (self._mask.shape[1] + tokens)
+        size = model.batch_size(tokens, extra=keys_and_values)
+        return (
+            min(size, max(1, _MOST_TOKENS_ON_CPU // tokens)) if model.device.type == "cpu" else size
+        )
+
+    def features(self, rows: Sequence[Row]) -> Tensor:
+        layer = rows[0].edit.layer if rows[0].edit else self._model.depth - 1
+        states = self._unedited(rows, layer)
+        states[:, 0] = edited(states[:, 0], rows)
+        if layer == self._model.depth - 1:
+            return states
+        with self._starting_from(layer, states):
+            return self._model.run_blocks(self._model.depth - 1, **self._tail_inputs(rows))
+
+    def logits(self, features: Tensor, tokens: Tensor | None = None) -> Tensor:
+        model = self._model
+        head = model.module.get_output_embeddings()
+        can_shorten = tokens is not None and type(head) is nn.Linear and not head._forward_hooks
+        with ExitStack() as stack:
+            stack.enter_context(self._starting_from(model.depth - 1, features[:, None]))
+            if tokens is not None and can_shorten:
+                if self._short_head is None or self._short_head.tokens is not tokens:
+                    self._short_head = ShortHead(head, tokens)
+                parent, _, name = self._head_path.rpartition(".")
+                holder = model.module.get_submodule(parent)
+                stack.enter_context(swapped(holder, {name: self._short_head}))
+            ids = torch.full((len(features), 1), model.codec.start, device=model.device)
+            logits = model.module(input_ids=ids, use_cache=False).logits[:, 0]
+        return (logits if tokens is None or can_shorten else logits[:, tokens]).float()
+
+    def _prefill(self, columns: Tensor) -> tuple[Tensor, dict[int, tuple[Tensor, ...]]]:
+        model, recorder = self._model, PrefixRecorder()
+        pairs = list(zip(self._prompts, self._expected, strict=True))
+        where = [
+            (i, len(prompt) - 1 + step)
+            for i, (prompt, draft) in enumerate(pairs)
+            for step in range(len(draft) + 1)
+        ]
+        with ExitStack() as stack:
+            for block, skipped in zip(model.blocks, self._skipped, strict=True):
+                stack.enter_context(block.register_forward_hook(skipped.learn_form))
+            inputs = {self._cache_argument: recorder, "use_cache": True}
+            states = batch_states(model, [p + draft for p, draft in pairs], where, **inputs)
+        prefixes = {}
+        for layer in list(recorder.seen):
+            prefixes[layer] = tuple(
+                each.take_along_dim(columns[:, None, :, None], dim=2)
+                for each in recorder.seen.pop(layer)
+            )
+        return states, prefixes
+
+    def _unedited(self, rows: Sequence[Row], layer: int) -> Tensor:
+        """[row, 1 + draft length, width] at this layer, before any edit."""
+        steps = len(rows[0].draft) + 1
+        starts = torch.tensor([self._starts[row.prompt] for row in rows])
+        index = (starts[:, None] + torch.arange(steps)).clamp(max=self._starts[-1] - 1)
+        states = self._states[layer][index]
+        strays = [i for i, r in enumerate(rows) if r.draft != self._expected[r.prompt][: steps - 1]]
+        if strays:
+            plain = [rows[i]._replace(edit=None) for i in strays]
+            places = {row: place for place, row in enumerate(dict.fromkeys(plain))}
+            found = self._model.run_blocks(layer, **self._tail_inputs(list(places)))
+            states[strays] = found[[places[row] for row in plain]]
+        return states
+
+    def _tail_inputs(self, rows: Sequence[Row]) -> dict[str, Any]:
+        device = self._model.device
+        prompts = torch.tensor([row.prompt for row in rows], device=device)
+        ids = torch.tensor([self._prompts[r.prompt][-1:] + r.draft for r in rows], device=device)
+        return {
+            "input_ids": ids,
+            "attention_mask": torch.cat([self._mask[prompts], torch.ones_like(ids)], dim=1),
+            "position_ids": self._lengths[prompts, None]
+            + torch.arange(ids.shape[1], device=device),
+            "use_cache": True,
+            self._cache_argument: PrefixCache(self._prefixes, prompts),
+        }
+
+    @contextmanager
+    def _starting_from(self, layer: int, states: Tensor) -> Iterator[None]:
+        """Makes the blocks up to `layer` return `states` at no cost."""
+        skipped = self._skipped[: layer + 1]
+        try:
+            for block in skipped:
+                block.state = states
+            with swapped(self._model.blocks, {str(i): block for i, block in enumerate(skipped)}):
+                yield
+        finally:
+            for block in skipped:
+                block.state = None

@@ -1,0 +1,83 @@
+"""A loaded language model, with its chain of blocks found by shape and not by architecture."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnassay._errors import InputError
+from nnassay.lm._text import Codec, Tokens
+from nnassay.sites import edit, preserved
+
+
+class _Enough(Exception):
+    """Ends a forward pass once the wanted block has run."""
+
+
+class LanguageModel:
+    """A transformers causal LM. Layer `i` always means the output of block `i`.
+
+    Attributes:
+        memory: About how many bytes one batch may take, beside the weights.
+    """
+
+    def __init__(
+        self, name: str, module: Any, codec: Codec, config: Any, context: int, memory: int
+    ) -> None:
+        self.name, self.module, self.codec = name, module, codec
+        self.context, self.memory = context, memory
+        self.depth: int = config.num_hidden_layers
+        self.width: int = config.hidden_size
+        self.device: torch.device = module.device
+        self.dtype: torch.dtype = module.dtype
+        if module.get_output_embeddings() is None:
+            raise InputError(
+                f"{name} is a {type(module).__name__}, which has no language-model head. "
+                "Load it with AutoModelForCausalLM."
+            )
+        chains = [
+            (path, chain)
+            for path, chain in module.named_modules()
+            if isinstance(chain, nn.ModuleList) and len(chain) == self.depth
+        ]
+        if not chains:
+            raise InputError(
+                f"{name} has no ModuleList of its {self.depth} blocks, so it has no layers to "
+                "graft at. Use a model whose blocks form one chain."
+            )
+        path, self.blocks = max(chains, key=lambda c: sum(p.numel() for p in c[1].parameters()))
+        self.sites = [f"{path}.{layer}" for layer in range(self.depth)]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Evaluation mode without gradients, undone afterwards."""
+        with preserved(self.module), torch.no_grad():
+            self.module.eval()
+            yield
+
+    def pad(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Pads on the right, where a causal model needs no mask and no position moves."""
+        longest = max(map(len, sequences))
+        rows = [tokens + (self.codec.start,) * (longest - len(tokens)) for tokens in sequences]
+        return torch.tensor(rows, device=self.device)
+
+    def batch_size(self, tokens: int, extra: int = 0) -> int:
+        """How many sequences of this length fit in a batch, at `extra` more bytes for each."""
+        # Under 24 floats a unit of width cover a block's widest point; the rest is attention.
+        working = tokens * (24 * self.width + 32 * tokens) * 4
+        return max(1, self.memory // (working + extra))
+
+    def run_blocks(self, last: int, **inputs: Any) -> Tensor:
+        """The output of block `last`, without paying for the blocks above it or for the head."""
+        final = []
+
+        def stop(hidden: Tensor) -> Tensor:
+            final.append(hidden)
+            raise _Enough
+
+        # The block is its own root here, which spares each call a walk through the whole model.
+        with suppress(_Enough), edit(self.blocks[last], {"": stop}):
+            self.module(**inputs)
+        return final.pop()

@@ -1,0 +1,72 @@
+"""Lays a figure's panels out at a paper's column width, without touching pyplot's state."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from nnassay.report._page import Figure
+from nnassay.report._panels import wrapped
+
+COLUMN_INCHES = 3.4
+DPI = 200
+
+_STYLE: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.labelsize": 8,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "legend.fontsize": 7,
+    "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "legend.handlelength": 1.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.linewidth": 0.6,
+    "grid.color": "#E6E6E6",
+    "grid.linewidth": 0.5,
+    "hatch.linewidth": 0.7,
+    "pdf.fonttype": 42,
+    # Labels hold users' text, where $ is a dollar sign.
+    "text.parse_math": False,
+}
+
+
+def columns(figure: Figure) -> int:
+    """One column of a paper for up to three panels, and the page's width for more."""
+    return 1 if len(figure.panels) <= 3 else 2
+
+
+def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
+    """The figure's file in each format. The same rows give the same bytes."""
+    import matplotlib.figure
+    import matplotlib.style
+
+    across = columns(figure)
+    lines = [figure.panels[i : i + across] for i in range(0, len(figure.panels), across)]
+    heights = [max(panel.height for panel in line) for line in lines]
+    titles = [
+        "\n".join(wrapped(line, 40) for line in panel.title.split("\n")) for panel in figure.panels
+    ]
+    title_height = 0.14 * (1 + max(title.count("\n") for title in titles))
+    size = (COLUMN_INCHES * across, sum(heights) + title_height * len(lines) + 0.35)
+    with matplotlib.style.context(["default", _STYLE]):
+        canvas = matplotlib.figure.Figure(size, layout="constrained")
+        grid = canvas.add_gridspec(len(lines), across, height_ratios=heights)
+        legend = {}
+        for i, (panel, title) in enumerate(zip(figure.panels, titles, strict=True)):
+            axes = canvas.add_subplot(grid[i])
+            panel.draw(axes)
+            axes.set_title(title)
+            handles, labels = axes.get_legend_handles_labels()
+            legend |= dict(zip(labels, handles, strict=True))
+        if legend:
+            canvas.legend(legend.values(), legend, loc="outside lower center", ncols=3 * across)
+        files = []
+        for form in formats:
+            buffer = io.BytesIO()
+            undated = {"CreationDate": None} if form == "pdf" else None
+            canvas.savefig(buffer, format=form, dpi=DPI, metadata=undated)
+            files.append(buffer.getvalue())
+    return files

@@ -1,0 +1,184 @@
+"""The run folder on disk. Each file appears whole or not at all, and one process writes."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from nnassay._errors import InputError, RunError, first_line
+from nnassay.evidence import to_table
+from nnassay.runs._job import Artifact, Job, Output
+from nnassay.runs._manifest import FORMAT, Manifest
+from nnassay.verdicts import Claim
+
+# What a start that was killed early, or a file browser, may leave in an otherwise empty folder.
+_HARMLESS = {".lock", ".manifest.json.part", ".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+class RunFolder:
+    """Reads and writes one run's files."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+
+    def check_usable(self, manifest: Manifest | None = None) -> None:
+        """Raises unless the folder is new, empty, or holds a run (this very run, if given)."""
+        fix = "Choose another folder with --out; nothing was changed."
+        existing = next(each for each in (self.path, *self.path.parents) if each.exists())
+        if not existing.is_dir():
+            raise InputError(f"{existing} is a file, not a folder. {fix}")
+        if not os.access(existing, os.W_OK):
+            raise InputError(f"{existing} cannot be written to. {fix}")
+        if (self.path / "manifest.json").exists():
+            stored = self.manifest()
+            if manifest and (differences := list(stored.differences(manifest))):
+                raise InputError(f"{self.path} holds another run: {'; '.join(differences)}. {fix}")
+        elif existing == self.path:
+            strangers = sorted({each.name for each in self.path.iterdir()} - _HARMLESS)
+            if strangers:
+                raise InputError(
+                    f"{self.path} is not empty (it holds {strangers[0]}), and is not an nnassay "
+                    f"run. {fix}"
+                )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other writers out. The system frees the lock when a process dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"Another process is writing to {self.path}, and holds its lock. Wait for it, or "
+                "choose another folder with --out."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Use a folder that you can write to."
+            ) from None
+        with lock:
+            yield
+
+    @contextmanager
+    def opened(self, manifest: Manifest, claims: Sequence[Claim]) -> Iterator[None]:
+        """Starts or resumes the run, under the lock, with the claims stored before any row."""
+        self.check_usable(manifest)
+        with self.locked():
+            self.check_usable(manifest)
+            if not (self.path / "manifest.json").exists():
+                self.write_json("manifest.json", manifest.model_dump(mode="json"))
+            if not (self.path / "claims.json").exists():
+                stored = [claim.model_dump(mode="json") for claim in claims]
+                self.write_json("claims.json", {"format": FORMAT, "claims": stored})
+            yield
+
+    def mark(self, *, finished: bool) -> None:
+        """Records whether every job has run, and drops what only unfinished jobs would need."""
+        manifest = self.manifest()
+        if manifest.finished != finished:
+            marked = manifest.model_copy(update={"finished": finished})
+            self.write_json("manifest.json", marked.model_dump(mode="json"))
+        if finished:
+            shutil.rmtree(self.path / ".scratch", ignore_errors=True)
+
+    def manifest(self) -> Manifest:
+        if not (self.path / "manifest.json").is_file():
+            raise InputError(
+                f"{self.path} is not an nnassay run: it has no manifest.json. Give the folder "
+                "that --out named."
+            )
+        return self._read_json("manifest.json", Manifest.model_validate)
+
+    def claims(self) -> list[Claim]:
+        return self._read_json("claims.json", lambda held: [Claim(**c) for c in held["claims"]])
+
+    def evidence(self) -> pd.DataFrame:
+        """Every job's rows, in the order of the jobs' keys."""
+        tables = []
+        for path in sorted((self.path / "evidence").glob("[!.]*.parquet")):
+            try:
+                tables.append(pq.read_table(path).replace_schema_metadata())
+            except (OSError, pa.ArrowException):
+                raise InputError(
+                    f"{path} is damaged. Run the original command again, which redoes that job."
+                ) from None
+        if not tables:
+            raise InputError(f"{self.path} has no evidence. Run the original command again.")
+        table = pa.concat_tables(tables, promote_options="permissive")
+        return table.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+
+    def artifact(self, job: Job) -> Artifact:
+        return Artifact(self.path / self._artifact_name(job))
+
+    def has_artifact(self, job: Job) -> bool:
+        try:
+            return self.artifact(job).facts is not None
+        except (OSError, SafetensorError):
+            return False
+
+    def is_done(self, job: Job) -> bool:
+        try:
+            pq.read_metadata(self.path / "evidence" / f"{job.key}.parquet")
+        except (OSError, pa.ArrowException):
+            return False
+        return not job.keep or self.has_artifact(job)
+
+    def store(self, job: Job, output: Output, schema: pa.Schema) -> None:
+        """The rows go last, since their file is what marks the job as done."""
+        if output.arrays or output.facts:
+            self.write(self._artifact_name(job), output.write_artifact)
+        self.write_rows(job.key, to_table(output.rows, schema))
+
+    def write_rows(self, key: str, table: pa.Table) -> None:
+        self.write(f"evidence/{key}.parquet", lambda path: pq.write_table(table, path))
+
+    def write_json(self, name: str, held: Any) -> None:
+        text = json.dumps(held, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+        self.write_bytes(name, text.encode())
+
+    def write_bytes(self, name: str, content: bytes) -> None:
+        self.write(name, lambda path: path.write_bytes(content))
+
+    def write(self, name: str, fill: Callable[[Path], object]) -> None:
+        """Fills a dot-file, which readers pass over, and renames it into place."""
+        target = self.path / name
+        part = target.with_name(f".{target.name}.part")
+        try:
+            target.parent.mkdir(exist_ok=True)
+            fill(part)
+            with part.open("r+b") as written:
+                os.fsync(written.fileno())
+            part.replace(target)
+        except (OSError, SafetensorError) as error:
+            part.unlink(missing_ok=True)
+            raise RunError(
+                f"Cannot write {target}: {first_line(error)}. Make room and run the same command "
+                "again; finished jobs are kept."
+            ) from None
+
+    def _artifact_name(self, job: Job) -> str:
+        return f"{'artifacts' if job.keep else '.scratch'}/{job.key}.safetensors"
+
+    def _read_json(self, name: str, build: Callable[[Any], Any]) -> Any:
+        try:
+            held = json.loads((self.path / name).read_text(encoding="utf-8"))
+            if held["format"] <= FORMAT:
+                return build(held)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{self.path / name} is missing or damaged, or is not from an nnassay run. "
+                "Restore it, or use another folder; nothing was changed."
+            ) from None
+        raise InputError(
+            f"{self.path} has format {held['format']}, and this nnassay reads up to {FORMAT}. "
+            "Upgrade nnassay."
+        )

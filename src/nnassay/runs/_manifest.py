@@ -1,0 +1,56 @@
+"""The record of what a run is, which decides whether a folder may be resumed."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT = 1
+
+_PACKAGES = ("nnassay", "torch", "transformers", "numpy", "scipy", "pandas")
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        for distribution in metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+class Manifest(BaseModel):
+    """`manifest.json`.
+
+    Attributes:
+        config: Every setting that can change a row.
+        hashes: Of the weights, tokenizers and data.
+        details: Facts about the inputs that the report shows, such as the splits' sizes.
+        notes: What the user should know of how the inputs were read.
+        finished: Whether every job has run.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: int = FORMAT
+    assay: str
+    config: dict[str, Any]
+    hashes: dict[str, str]
+    details: dict[str, Any] = {}
+    notes: list[str] = []
+    versions: dict[str, str] = Field(default_factory=_versions)
+    finished: bool = False
+
+    def differences(self, new: "Manifest") -> Iterator[str]:
+        """What keeps `new` from being the same run, each as a phrase."""
+        if self.assay != new.assay:
+            yield f"it is a {self.assay} run"
+            return
+        before, after = (each.model_dump(mode="json")["config"] for each in (self, new))
+        for key in before | after:
+            if before.get(key) != after.get(key):
+                yield f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
+        for key in self.hashes.keys() & new.hashes.keys():
+            if self.hashes[key] != new.hashes[key]:
+                yield f"the {key} changed"

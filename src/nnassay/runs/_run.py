@@ -1,0 +1,67 @@
+"""Takes a plan to a result, doing only the jobs that the folder lacks."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import pyarrow as pa
+
+from nnassay.runs._execute import Measure, executor
+from nnassay.runs._folder import RunFolder
+from nnassay.runs._job import Job, Stage
+from nnassay.runs._manifest import Manifest
+from nnassay.runs._progress import progress
+from nnassay.runs._result import Layout, Result, read_result
+from nnassay.verdicts import Claim
+
+
+def run(
+    plan: Sequence[Stage],
+    measure: Measure,
+    *,
+    manifest: Manifest,
+    claims: Sequence[Claim],
+    schema: pa.Schema,
+    layout: Layout,
+    out: str | os.PathLike[str] | None,
+    workers: int = 1,
+    show_progress: bool = True,
+) -> Result:
+    """Measures, judges and, given `out`, writes the report there."""
+    with ExitStack() as stack:
+        path = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+        folder = RunFolder(path)
+        stack.enter_context(folder.opened(manifest, claims))
+        total = sum(len(stage.jobs) for stage in plan)
+        due = _due(plan, folder)
+        folder.mark(finished=not due)
+        with (
+            executor(measure, workers) as execute,
+            progress(total - len(due), total, shown=show_progress) as advance,
+        ):
+            for stage in plan:
+                work = [
+                    (job, {name: folder.artifact(need) for name, need in job.needs.items()})
+                    for job in stage.jobs
+                    if job in due
+                ]
+                for job, output in execute(work):
+                    folder.store(job, output, schema)
+                    advance(f"{stage.name}: {job.title}")
+        folder.mark(finished=True)
+        result = read_result(folder, layout)
+        if out is not None:
+            result._write_report(folder)
+        return result
+
+
+def _due(plan: Sequence[Stage], folder: RunFolder) -> set[Job]:
+    """The unfinished jobs, and those whose artifacts they need and cannot find."""
+    due: set[Job] = set()
+    for stage in reversed(plan):
+        for job in stage.jobs:
+            if job in due or not folder.is_done(job):
+                due.add(job)
+                due.update(need for need in job.needs.values() if not folder.has_artifact(need))
+    return due

@@ -1,0 +1,8 @@
+"""Read and change the activations of any `nn.Module`, through plain PyTorch hooks."""
+
+from nnassay.sites._hooks import capture, edit
+from nnassay.sites._paths import unwrap
+from nnassay.sites._site import Site
+from nnassay.sites._state import preserved
+
+__all__ = ["Site", "capture", "edit", "preserved", "unwrap"]

@@ -1,0 +1,19 @@
+"""Intervals and tests, each chosen to fit the design that the rows have."""
+
+from nnassay.stats._design import DRAW, Sample, UnpairedError
+from nnassay.stats._estimate import TAIL, Estimate
+from nnassay.stats._holm import holm
+from nnassay.stats._means import difference, mean
+from nnassay.stats._share import share_of_gain
+
+__all__ = [
+    "DRAW",
+    "TAIL",
+    "Estimate",
+    "Sample",
+    "UnpairedError",
+    "difference",
+    "holm",
+    "mean",
+    "share_of_gain",
+]

@@ -1,0 +1,162 @@
+"""Takes a run's claims through validity, correction and verdict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from nnassay import stats
+from nnassay._errors import InputError
+from nnassay.verdicts import _single
+from nnassay.verdicts._claim import Claim
+from nnassay.verdicts._contrast import Contrast
+from nnassay.verdicts._finding import Finding, Verdict
+from nnassay.verdicts._rows import ESTIMATE_COLUMNS, estimate_by, matching, sample_of
+from nnassay.verdicts._wording import finding_for
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """All that a report shows.
+
+    Attributes:
+        findings: One for each claim, in the claims' order.
+        contrasts: Each contrast's arm minus each of its controls, with the control's role.
+    """
+
+    claims: Sequence[Claim]
+    evidence: pd.DataFrame
+    findings: list[Finding]
+    contrasts: pd.DataFrame
+
+    @cached_property
+    def arms(self) -> pd.DataFrame:
+        """The estimate and interval of every arm in the scope of any claim."""
+        frames = []
+        for claim in {_key(claim): claim for claim in self.claims}.values():
+            rows = matching(self.evidence, claim.scope | {"metric": claim.metric})
+            frames.append(estimate_by(rows, [*claim.scope, "metric", "arm", "role"], claim.units))
+        return pd.concat(frames, ignore_index=True)
+
+
+def judge(claims: Sequence[Claim], evidence: pd.DataFrame) -> Judgement:
+    """The findings that these rows give for these claims.
+
+    Raises:
+        InputError: Two arms of a claim share some of their seeds or items and not others.
+    """
+    samples = _Samples(evidence)
+    cases = [_Case(claim, samples) for claim in claims]
+    families = defaultdict(list)
+    for case in cases:
+        families[case.claim.family if case.claim.primary else id(case)].append(case)
+    findings = {}
+    for family in families.values():
+        for case, p in zip(family, stats.holm([case.p_value for case in family]), strict=True):
+            findings[case] = case.finding(p, len(family))
+    scopes = dict.fromkeys(column for claim in claims for column in claim.scope)
+    contrasts = pd.DataFrame(
+        [record for case in cases for record in case.comparisons()],
+        columns=["claim", *scopes, "metric", "arm", "control", "role", *ESTIMATE_COLUMNS],
+    ).astype({"estimate": float, "low": float, "high": float})
+    return Judgement(claims, evidence, [findings[case] for case in cases], contrasts)
+
+
+def _key(claim: Claim) -> tuple[object, ...]:
+    return tuple(claim.scope.items()), claim.metric, claim.units
+
+
+class _Samples:
+    """Each arm's sample in each scope, made once however many claims share it."""
+
+    def __init__(self, evidence: pd.DataFrame) -> None:
+        self._evidence = evidence
+        self._made: dict[tuple[object, ...], dict[str, stats.Sample]] = {}
+
+    def of(self, claim: Claim) -> dict[str, stats.Sample]:
+        if _key(claim) not in self._made:
+            rows = matching(self._evidence, claim.scope | {"metric": claim.metric})
+            arms = rows.groupby("arm", sort=False)
+            self._made[_key(claim)] = {arm: sample_of(own, claim.units) for arm, own in arms}
+        return self._made[_key(claim)]
+
+
+class _Case:
+    """One claim on its way to a finding."""
+
+    def __init__(self, claim: Claim, samples: _Samples) -> None:
+        self.claim = claim
+        self._samples = samples.of(claim)
+        self._gap = self._unusable_rows()
+        self._contrast = Contrast(claim, self._samples) if claim.kind == "contrast" else None
+        try:
+            self._fault = self._gap or self._failed_preflight(samples)
+            if self._contrast and not self._gap:
+                self._fault = self._fault or self._contrast.failed_positive()
+            self._alone = self._p_alone()
+        except stats.UnpairedError as error:
+            place = (
+                f" in the stratum '{claim.scope['stratum']}'" if "stratum" in claim.scope else ""
+            )
+            raise InputError(
+                f"The arms {error}{place}. Add the missing rows, or remove their partners."
+            ) from None
+
+    @property
+    def p_value(self) -> float:
+        return 1.0 if self._fault else self._alone
+
+    def finding(self, adjusted_p: float, family_size: int) -> Finding:
+        claim = self.claim
+        if self._gap:
+            verdict = None if claim.kind == "estimate" else Verdict.INVALID
+            return finding_for(claim, verdict, f"nothing can be said, because {self._gap}")
+        if claim.kind == "estimate":
+            return _single.estimate(claim, self._samples)
+        if self._contrast:
+            found = self._contrast.finding(adjusted_p, family_size)
+        elif claim.kind == "threshold":
+            found = _single.threshold(claim, self._samples[claim.arm], adjusted_p, family_size)
+        else:
+            found = _single.exact(claim, self._samples[claim.arm])
+        if self._fault:
+            reason = f"The run cannot test this claim, because {self._fault}."
+            return replace(found, verdict=Verdict.INVALID, reason=reason)
+        return found
+
+    def comparisons(self) -> list[dict[str, object]]:
+        if self._gap or not self._contrast:
+            return []
+        claim = self.claim
+        head = {"claim": claim.name, **claim.scope, "metric": claim.metric, "arm": claim.arm}
+        return [
+            {**head, "control": control, "role": "null" if control in claim.nulls else "baseline"}
+            | dict(zip(ESTIMATE_COLUMNS, (d.value, *d.interval, d.n, d.method), strict=True))
+            for control, d in self._contrast.differences.items()
+        ]
+
+    def _p_alone(self) -> float:
+        if self._gap or self.claim.kind in ("exact", "estimate"):
+            return 1.0
+        if self._contrast:
+            return self._contrast.p_value
+        return _single.threshold_p(self.claim, self._samples[self.claim.arm])
+
+    def _unusable_rows(self) -> str | None:
+        for arm in self.claim.arms:
+            if arm not in self._samples:
+                return f"the evidence has no {self.claim.metric} rows of '{arm}'"
+            if not np.isfinite(self._samples[arm].values).all():
+                return f"a {self.claim.metric} value of '{arm}' is not a finite number"
+        return None
+
+    def _failed_preflight(self, samples: _Samples) -> str | None:
+        for preflight in self.claim.preflights:
+            case = _Case(preflight, samples)
+            found = case.finding(case.p_value, 1)
+            if found.verdict != Verdict.SUPPORTED:
+                return case._gap or f"{preflight.failure} (measured: {found.figures})"
+        return None

@@ -1,0 +1,67 @@
+"""Judges the claims that need no controls: thresholds, exact checks and plain estimates."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from nnassay import stats
+from nnassay.verdicts._claim import Claim
+from nnassay.verdicts._finding import Finding, Verdict, with_interval
+from nnassay.verdicts._wording import finding_for, more_needed, p_for
+
+
+def threshold_p(claim: Claim, sample: stats.Sample) -> float:
+    """The p-value of a threshold claim, before correction."""
+    return p_for(claim, stats.mean(sample), claim.margin)[0]
+
+
+def threshold(claim: Claim, sample: stats.Sample, adjusted_p: float, family_size: int) -> Finding:
+    """Whether the arm's mean lies on the claimed side of the threshold."""
+    mean = stats.mean(sample)
+    level = f"'{claim.arm}' is at {with_interval(mean.value, *mean.interval)}"
+    side = f"{claim.direction} the threshold of {claim.margin:g}"
+    if adjusted_p <= stats.TAIL:
+        return finding_for(claim, Verdict.SUPPORTED, f"{level}, which is {side}", mean)
+    if p_for(claim, mean, claim.margin)[1] <= stats.TAIL:
+        return finding_for(claim, Verdict.REFUTED, f"{level}, which is not {side}", mean)
+    why = more_needed(mean, claim.margin, family_size) if mean.variance_at else mean.method
+    reason = f"{level}, which may or may not be {side}; {why}"
+    return finding_for(claim, Verdict.INCONCLUSIVE, reason, mean)
+
+
+def exact(claim: Claim, sample: stats.Sample) -> Finding:
+    """Whether every value is zero to within the tolerance."""
+    worst = float(np.abs(sample.values).max())
+    holds = worst <= claim.margin
+    reason = (
+        f"the largest {claim.metric} of '{claim.arm}' is {worst:.3g}, "
+        f"{'within' if holds else 'past'} the tolerance of {claim.margin:.3g}"
+    )
+    largest = stats.Estimate(worst, len(sample.values), "row", "exact check")
+    return finding_for(claim, Verdict.SUPPORTED if holds else Verdict.REFUTED, reason, largest)
+
+
+def estimate(claim: Claim, samples: Mapping[str, stats.Sample]) -> Finding:
+    """The arm's mean, or its share of the reference's gain. There is no verdict."""
+    arm = samples[claim.arm]
+    if claim.reference is None:
+        mean = stats.mean(arm)
+        reason = f"'{claim.arm}' is at {with_interval(mean.value, *mean.interval)}"
+        return finding_for(claim, None, reason, mean)
+    baseline, unit = claim.baselines[0], next(iter(arm.means), "item")
+    share = stats.share_of_gain(arm, samples[claim.reference], samples[baseline], unit)
+    if share is None:
+        reason = (
+            f"the share is undefined, as '{claim.reference}' was not shown to beat '{baseline}'"
+        )
+        return finding_for(claim, None, reason)
+    reason = f"'{claim.arm}' recovers {with_interval(*share)} of the gain of '{claim.reference}'"
+    return replace(
+        finding_for(claim, None, reason),
+        estimate=share[0],
+        low=share[1],
+        high=share[2],
+        n=len(arm.means[unit]),
+        method=f"percentile bootstrap over {unit}s",
+    )

@@ -1,0 +1,54 @@
+"""What the findings of every kind of claim have in common."""
+
+import math
+
+from scipy import special
+
+from nnassay import stats
+from nnassay.verdicts._claim import Claim
+from nnassay.verdicts._finding import Finding, Verdict
+
+
+def p_for(claim: Claim, estimate: stats.Estimate, bar: float) -> tuple[float, float]:
+    """The one-sided p-values for the claim and against it."""
+    above, below = estimate.p_above(bar), estimate.p_below(bar)
+    return (above, below) if claim.direction == "above" else (below, above)
+
+
+def finding_for(
+    claim: Claim, verdict: Verdict | None, reason: str, estimate: stats.Estimate | None = None
+) -> Finding:
+    """A finding whose reason is made into a sentence."""
+    if not claim.primary:
+        reason += " (exploratory, so not corrected)"
+    sentence = f"{reason[0].upper()}{reason[1:]}."
+    if estimate is None:
+        return Finding(claim.name, claim.where, verdict, None, None, None, 0, "none", sentence)
+    low, high = estimate.interval
+    return Finding(
+        claim=claim.name,
+        where=claim.where,
+        verdict=verdict,
+        estimate=estimate.value,
+        low=low,
+        high=high,
+        n=estimate.n,
+        method=estimate.method,
+        reason=sentence,
+    )
+
+
+def more_needed(estimate: stats.Estimate, bar: float, family_size: int = 1) -> str:
+    """How many more units would move the interval off `bar`, if mean and spread stayed put."""
+    assert estimate.variance_at is not None
+    edge = min(max(bar, estimate.limits[0]), estimate.limits[1]) if estimate.limits else bar
+    variance = estimate.variance_at(edge) * estimate.n
+    total = estimate.n + 1
+    while total <= 1000 * estimate.n:
+        df = estimate.df * (total - 1) / (estimate.n - 1)
+        critical = special.stdtrit(df, 1 - stats.TAIL / family_size)
+        if abs(estimate.value - bar) > critical * math.sqrt(variance / total):
+            more = total - estimate.n
+            return f"about {more} more {estimate.unit}{'s' * (more > 1)} would settle it"
+        total = max(total + 1, round(total * 1.05))
+    return f"the estimate is so near that no practical number of {estimate.unit}s would settle it"
