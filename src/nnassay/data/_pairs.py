@@ -115,7 +115,8 @@ def _two_columns(text: str, path: Path) -> tuple[list[Record], list[str]]:
     notes = [f"{path.name}: {titles} line(s) above the pairs were read as a title."] * bool(titles)
     first = rows[0][1]
     words = [column_name(cell).replace("_", " ").replace("-", " ").split() for cell in first]
-    if all(each and _HEADINGS.issuperset(each) for each in words):
+    named = any([name] in words for name in _COLUMNS)
+    if named or all(each and _HEADINGS.issuperset(each) for each in words):
         if words[0] == ["output"] or words[1] == ["input"]:
             rows = [(line, cells[::-1]) for line, cells in rows]
         rows, taken = rows[1:], "a header"

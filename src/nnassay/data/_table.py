@@ -117,7 +117,7 @@ def _body(
         if line <= header:
             continue
         if len(cells) != width:
-            if any(cells[len(names) :]):
+            if len(cells) > len(names) and any(cells[width:]):
                 raise InputError(
                     f"{source}, line {line} has {len(cells)} cells, and the header {len(names)}. "
                     f"Put quotes around any cell that holds {separator!r}."

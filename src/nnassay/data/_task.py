@@ -55,8 +55,10 @@ class Task:
         }
 
 
-def load_task(source: TaskSource) -> Task:
+def load_task(source: TaskSource | Task) -> Task:
     """A built-in task by name, a user's file, or pairs given in Python."""
+    if isinstance(source, Task):
+        return source
     if isinstance(source, pd.DataFrame):
         return _task("task", records_of(source.to_dict("records"), "The task"))
     if not isinstance(source, str | os.PathLike):

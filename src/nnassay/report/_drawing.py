@@ -54,7 +54,7 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
     with matplotlib.style.context(["default", _STYLE]):
         canvas = matplotlib.figure.Figure(size, layout="constrained")
         grid = canvas.add_gridspec(len(lines), across, height_ratios=heights)
-        legend = {}
+        legend: dict[str, Any] = {}
         for i, (panel, title) in enumerate(zip(figure.panels, titles, strict=True)):
             axes = canvas.add_subplot(grid[i])
             panel.draw(axes)
@@ -62,7 +62,9 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
             handles, labels = axes.get_legend_handles_labels()
             legend |= dict(zip(labels, handles, strict=True))
         if legend:
-            canvas.legend(legend.values(), legend, loc="outside lower center", ncols=3 * across)
+            canvas.legend(
+                list(legend.values()), list(legend), loc="outside lower center", ncols=3 * across
+            )
         files = []
         for form in formats:
             buffer = io.BytesIO()

@@ -92,6 +92,7 @@ class Intervals:
         if self.threshold:
             at, name = self.threshold
             axes.axvline(at, color="black", linestyle="--", linewidth=0.8, label=name)
+            axes.axvline(0, color=COLOURS["baseline"], linewidth=0.5, zorder=1)
         axes.set_yticks(shown.index, self._labels)
         rest = f" (first {len(shown)} of {len(self.rows)})" if len(shown) < len(self.rows) else ""
         axes.set(xlabel=wrapped(self.axis + rest, 36), ylim=(len(shown) - 0.5, -0.5))

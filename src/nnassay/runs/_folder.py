@@ -63,7 +63,7 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise InputError(
-                f"Cannot write to {self.path}: {error.strerror}. Use a folder that you can write to."
+                f"Cannot write to {self.path}: {error.strerror}. Choose another folder with --out."
             ) from None
         with lock:
             yield

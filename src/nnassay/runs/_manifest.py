@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterator
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -12,6 +13,7 @@ FORMAT = 1
 _PACKAGES = ("nnassay", "torch", "transformers", "numpy", "scipy", "pandas")
 
 
+@cache
 def _versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in _PACKAGES:

@@ -49,10 +49,13 @@ class Contrast:
     def finding(self, adjusted_p: float, family_size: int) -> Finding:
         """The verdict, given the claim's p-value after Holm's correction."""
         claim, differences = self.claim, self.differences
-        control = min(differences, key=lambda name: self._p(differences[name])[1])
-        refuted = self._p(differences[control])[1] * len(differences) <= stats.TAIL
-        if not refuted:
-            control = max(differences, key=lambda name: self._p(differences[name])[0])
+        tests = {name: self._p(difference) for name, difference in differences.items()}
+        refuting = [name for name, (_, p) in tests.items() if p * len(tests) <= stats.TAIL]
+        unbeaten = [name for name, (p, _) in tests.items() if p > stats.TAIL]
+        # The closest of the controls that decide the verdict, so that its interval explains it.
+        control = min(
+            refuting or unbeaten or tests, key=lambda c: self._sign * differences[c].value
+        )
         closest = differences[control]
         gap = (
             f"'{claim.arm}' minus '{control}'"
@@ -61,11 +64,11 @@ class Contrast:
         )
         margin = f"the margin of {claim.margin:g}"
         verdict = Verdict.INCONCLUSIVE
-        if refuted:
+        if refuting:
             verdict, reason = Verdict.REFUTED, f"{gap}, which falls short of {margin}"
         elif closest.variance_at is None:
             reason = f"{gap}, with {closest.method}: add seeds, or give a row for each item"
-        elif self.p_value > stats.TAIL:
+        elif unbeaten:
             reason = f"{gap}, which leaves {margin} unsettled; {more_needed(closest, self._bar)}"
         elif luck := self._luck():
             reason = f"{gap}, but {luck}"
@@ -122,9 +125,10 @@ class Contrast:
         return None
 
     def _leaks(self) -> str:
-        baselines = self.claim.baselines
-        return " and ".join(
-            f"'{null}'"
-            for null in self.claim.nulls
-            if baselines and all(self._is_gain(self._minus(null, each)) for each in baselines)
-        )
+        """The nulls that beat every baseline, each with its lead."""
+        leaks = []
+        for null in self.claim.nulls:
+            gains = [self._minus(null, baseline) for baseline in self.claim.baselines]
+            if gains and all(map(self._is_gain, gains)):
+                leaks.append(f"'{null}' (by {min(abs(gain.value) for gain in gains):.2g})")
+        return " and ".join(leaks)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from nnassay.assays.graft._claims import CLAIMS
 from nnassay.assays.graft._config import GraftConfig
 from nnassay.assays.graft._prompts import prepare_tasks
-from nnassay.data import TaskSource
+from nnassay.data import Task, TaskSource
 from nnassay.runs import Result, RunFolder, check_workers
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def graft(
 
 def graft_pairs(
     pairs: Sequence[tuple["ModelSource", "ModelSource"]],
-    task: Tasks,
+    task: Tasks | Task,
     *,
     out: str | os.PathLike[str] | None,
     workers: int,

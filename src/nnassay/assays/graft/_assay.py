@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from nnassay.assays.graft import _fit, _select, _test
+from nnassay.assays.graft import _fit, _held_out, _select
 from nnassay.assays.graft._arms import SCHEMA
 from nnassay.assays.graft._bench import Bench
 from nnassay.assays.graft._claims import claims_for
@@ -27,9 +27,9 @@ _JOBS: dict[str, Callable[[Bench, Job, Needs], Output]] = {
     "search": _select.search,
     "grid": _select.grid,
     "dose": _select.dose,
-    "prompted": _test.prompted,
-    "test": _test.test,
-    "scrambled": _test.scrambled,
+    "prompted": _held_out.prompted,
+    "test": _held_out.test,
+    "scrambled": _held_out.scrambled,
 }
 
 

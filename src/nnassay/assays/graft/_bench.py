@@ -1,16 +1,17 @@
 """What a worker holds between jobs: one model, and what was last prepared for it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from nnassay.assays.graft._bridge import Bridge, donor_layers, recipient_layers
+from nnassay.assays.graft._bridge import Bridge, Layers
 from nnassay.assays.graft._experiment import Case, Experiment
 from nnassay.assays.graft._offers import Materials
 from nnassay.assays.graft._search import Vectors
+from nnassay.assays.graft.maps import States
 from nnassay.lm import LanguageModel, Scorer
 from nnassay.runs import Artifact, Job, Needs
 
@@ -65,17 +66,11 @@ class Bench:
         carried = vectors_in(donor), vectors_in(donor, "unrelated ")
         return Materials(
             bank=Bridge(
-                donor_layers(lambda i: tensor(needs["donor bank"], f"rows {i}")[donor_rows]),
-                recipient_layers(
-                    lambda i: tensor(needs["recipient bank"], f"rows {i}")[recipient_rows]
-                ),
+                _layers(needs["donor bank"], donor_rows),
+                _layers(needs["recipient bank"], recipient_rows, kept=4),
                 *carried,
             ),
-            task_rows=Bridge(
-                donor_layers(lambda i: tensor(donor, f"rows {i}")),
-                recipient_layers(lambda i: tensor(recipient, f"rows {i}")),
-                *carried,
-            ),
+            task_rows=Bridge(_layers(donor), _layers(recipient, kept=4), *carried),
             own=vectors_in(recipient),
         )
 
@@ -92,3 +87,8 @@ def tensor(artifact: Artifact, name: str) -> Tensor:
 
 def vectors_in(artifact: Artifact, prefix: str = "") -> Vectors:
     return Vectors(tensor(artifact, f"{prefix}state"), tensor(artifact, f"{prefix}contrast"))
+
+
+def _layers(artifact: Artifact, rows: Any = slice(None), *, kept: int | None = None) -> Layers:
+    """Every arm goes through all the donor's layers, and only a few of the recipient's."""
+    return lru_cache(kept)(lambda layer: States(torch.from_numpy(artifact[f"rows {layer}"][rows])))

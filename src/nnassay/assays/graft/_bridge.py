@@ -1,7 +1,7 @@
 """Carries the donor's vectors into the recipient, through maps fitted on paired rows."""
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -41,6 +41,8 @@ class Bridge:
         self.donor, self.recipient = donor, recipient
         self.task, self.unrelated = task, unrelated
         self._order = order
+        # The kinds of map come one after another, and share a pair's cross-covariance.
+        self._paired = lru_cache(maxsize=1)(Paired)
         self._carried: dict[tuple[object, ...], Carried] = {}
 
     def shuffled(self, order: Tensor) -> "Bridge":
@@ -49,7 +51,7 @@ class Bridge:
     def fit(self, setting: Setting) -> AffineMap:
         assert setting.donor_layer is not None and setting.map is not None
         source, target = self.donor(setting.donor_layer), self.recipient(setting.recipient_layer)
-        return KINDS[setting.map](Paired(source, target, self._order))
+        return KINDS[setting.map](self._paired(source, target, self._order))
 
     def carry(self, setting: Setting) -> Carried:
         key = setting.donor_layer, setting.recipient_layer, setting.map
@@ -66,13 +68,3 @@ class Bridge:
                 Vectors(*moved[:2]), Vectors(*moved[2:]), fitted.source_mean, fitted.target_mean
             )
         return self._carried[key]
-
-
-def donor_layers(read: Callable[[int], Tensor]) -> Layers:
-    """Every arm goes through all the donor's layers, so their spectra are all kept."""
-    return cache(lambda layer: States(read(layer)))
-
-
-def recipient_layers(read: Callable[[int], Tensor]) -> Layers:
-    """A search needs only the few layers that the recipient was narrowed to."""
-    return lru_cache(maxsize=4)(lambda layer: States(read(layer)))

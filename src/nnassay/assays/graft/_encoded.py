@@ -57,8 +57,8 @@ class EncodedTask:
         longest, item = max(lengths, key=lambda each: each[0])
         if longest > self.source.context:
             raise InputError(
-                f"In the task '{self.prompts.task.name}', the prompt for {item.input[:40]!r} is too "
-                f"long: it takes {longest} tokens, and the context of {self.source.name} holds "
+                f"In the task '{self.prompts.task.name}', the prompt for {item.input[:40]!r} is "
+                f"too long: it takes {longest} tokens, and the context of {self.source.name} holds "
                 f"{self.source.context}. Lower --shots, or shorten the pairs or the template."
             )
 

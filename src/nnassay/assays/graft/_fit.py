@@ -18,7 +18,7 @@ def bank(bench: Bench, job: Job, needs: Needs) -> Output:
 
 
 def vectors(bench: Bench, job: Job, needs: Needs) -> Output:
-    """A vector is the mean last state of few-shot prompts; its contrast is less the zero-shot mean."""
+    """The mean last state of few-shot prompts, and its contrast with the zero-shot mean."""
     experiment, m, t = bench.experiment, job.params["model"], job.params["task"]
     model, encoded = bench.model(m), experiment.encoded[m][t]
     output = Output()

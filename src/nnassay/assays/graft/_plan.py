@@ -5,7 +5,6 @@ from nnassay.assays.graft import _arms as arms
 from nnassay.assays.graft._experiment import Experiment
 from nnassay.runs import Job, Stage, slug
 
-
 _SAVED = (arms.GRAFT, arms.OWN_VECTOR)
 
 

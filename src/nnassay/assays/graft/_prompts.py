@@ -19,7 +19,6 @@ Parts = list[str]
 
 _MIN_BANK_TASKS = 8
 _BANK_PAIRS_A_PROMPT = 10
-_BANK_PASSES = 2
 # The unrelated task is the first of these that the bank keeps.
 _UNRELATED = ("french", "category", "colour", "workplace", "initial", "language", "spanish")
 
@@ -111,9 +110,7 @@ def bank_texts(config: GraftConfig) -> list[tuple[str | None, Parts]]:
     texts: list[tuple[str | None, Parts]] = []
     for task in bank_tasks():
         rng = np.random.default_rng(derive_seed(config.seed, "bank", task.name))
-        for _ in range(_BANK_PASSES):
-            items = [task.items[i] for i in rng.permutation(len(task.items))]
-            texts += [
-                (task.name, template.parts(items[i : i + size])) for i in range(0, len(items), size)
-            ]
+        items = [task.items[i] for i in rng.permutation(len(task.items))]
+        for start in range(0, len(items), size):
+            texts.append((task.name, template.parts(items[start : start + size])))
     return texts + [(None, re.findall(r"\W*\w+", paragraph)) for paragraph in bank_prose()]

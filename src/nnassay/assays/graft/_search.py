@@ -95,7 +95,7 @@ class Trials:
 
 
 def narrow(trials: Trials, own: Offer, layers: Sequence[int]) -> list[Site]:
-    """The recipient layers where its own vector does best. Every layer is tried: peaks are narrow."""
+    """The layers where the recipient's own vector does best. Peaks are narrow, so all are tried."""
     settings = [Setting(i, i, "identity", strength) for i in layers for strength in (None, 1.0)]
     best: dict[int, float | None] = {}
     for setting in trials.rank("narrow", [own], [settings], _ROUNDS[1][0])[0]:

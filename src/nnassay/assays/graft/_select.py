@@ -1,6 +1,7 @@
 """The jobs on the select split: narrowing, each arm's search, and two sweeps for the figures."""
 
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
@@ -44,7 +45,7 @@ def search(bench: Bench, job: Job, needs: Needs) -> Output:
     arrays = {
         "vectors": torch.stack([v.edit(s).vector for v, s in zip(offered, chosen, strict=True)])
     }
-    facts = {"settings": [asdict(setting) for setting in chosen]}
+    facts: dict[str, Any] = {"settings": [asdict(setting) for setting in chosen]}
     if job.keep:
         best, codec = chosen[0], model.codec
         arrays |= {"vector": arrays["vectors"][0].clone(), **offered[0]._asdict()}
@@ -81,9 +82,8 @@ def dose(bench: Bench, job: Job, needs: Needs) -> Output:
     rows = []
     for arm in (arms.OWN_VECTOR, arms.GRAFT):
         chosen, trials = needs[arm.name], _trials(bench, job, needs, arm)
-        vectors = vectors_in(chosen)
         settings = [replace(settings_in(chosen)[0], strength=each) for each in strengths]
-        trials.rank("dose", [lambda _, same=vectors: same], [settings])  # type: ignore[misc]
+        trials.rank("dose", [dict.fromkeys(settings, vectors_in(chosen)).__getitem__], [settings])
         rows += trials.rows
     return Output(rows)
 

@@ -1,0 +1,27 @@
+"""Times nnassay against the script that a user would write, within one run.
+
+    python benchmarks/run.py [NAME ...]
+
+Prints one JSON line for each comparison. `ratio` is the baseline's time over ours.
+"""
+
+import argparse
+import json
+from importlib import import_module
+
+BENCHMARKS = ("sweep",)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+    names = parser.parse_args().names or BENCHMARKS
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark {', '.join(unknown)}; use {', '.join(BENCHMARKS)}")
+    for name in names:
+        for comparison in import_module(name).comparisons():
+            print(json.dumps({"benchmark": name, **comparison}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+# No test may reach the hub. Subprocesses inherit this.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def toy():
+    """A model with a planted task vector, and its tokenizer. Tests must not change it."""
+    from nnassay.studies.graft_lm import _toy
+
+    return _toy.planted("toy", code=20)
+
+
+@pytest.fixture(scope="session")
+def toy_files(toy, tmp_path_factory):
+    """Folders for the toy and its rotated twin, and a file with their task."""
+    import tiny
+
+    from nnassay.studies.graft_lm import _toy
+
+    home = tmp_path_factory.mktemp("toy")
+    for name, model in (("donor", toy[0]), ("recipient", tiny.rotated(toy[0])[0])):
+        model.save_pretrained(home / name)
+        toy[1].save_pretrained(home / name)
+    lines = [f"{item.input},{item.outputs[0]}\n" for item in _toy.task().items]
+    (home / "past.csv").write_text("input,output\n" + "".join(lines))
+    return home
+
+
+@pytest.fixture(scope="session")
+def toy_run(toy_files, tmp_path_factory):
+    """The folder of a finished graft from the toy into its twin. Tests must not change it."""
+    import nnassay
+
+    out = tmp_path_factory.mktemp("run")
+    models = (str(toy_files / name) for name in ("donor", "recipient"))
+    nnassay.graft(*models, toy_files / "past.csv", shots=3, out=out, progress=False)
+    return out
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `nnassay` in this process, and returns its status, stdout and stderr."""
+    from nnassay.cli import main
+
+    def run(*words):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["nnassay", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,126 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nnassay import InputError
+from nnassay.data import bank_tasks, load_task, split_task
+
+PAIRS = [("NA", "null"), ("007", "1.50"), ("big", "large"), ("big", "huge"), ("São", "a, b")]
+EXPECTED = {"007": ("1.50",), "NA": ("null",), "São": ("a, b",), "big": ("huge", "large")}
+OBJECTS = [{"input": x, "output": y} for x, y in PAIRS]
+
+
+def delimited(rows, separator=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows(rows)
+    return text.getvalue()
+
+
+NAMED = [("input", "output"), *PAIRS]
+SAVED = {
+    "clean.csv": delimited(NAMED),
+    "bom.csv": "\ufeff" + delimited(NAMED),
+    "semicolons.csv": delimited(NAMED, ";"),
+    "tabs.tsv": delimited(NAMED, "\t"),
+    "tabs.csv": delimited(NAMED, "\t"),
+    "capitals.csv": delimited([(" Input", "OUTPUT "), *PAIRS]),
+    "blanks.csv": "\n,\n" + delimited(NAMED).replace("\r\n", "\n\n,\n"),
+    "title.csv": "Synonyms, second try\n\n" + delimited(NAMED),
+    "swapped.csv": delimited([(y, "note", x) for x, y in NAMED]),
+    "bare.csv": delimited(PAIRS),
+    "bare.tsv": delimited(PAIRS, "\t"),
+    "bare semicolons.csv": delimited(PAIRS, ";"),
+    "bare with title.csv": "Synonyms\n" + delimited(PAIRS),
+    "other header.csv": delimited([("Word", "Synonym"), *PAIRS]),
+    "half a header.csv": delimited([("Twin", "Input"), *(pair[::-1] for pair in PAIRS)]),
+    "objects.json": "\ufeff" + json.dumps(OBJECTS, indent=1),
+    "capitals.JSON": json.dumps([{"Input": x, "OUTPUT": y, "id": 1} for x, y in PAIRS]),
+    "numbers.json": json.dumps(OBJECTS).replace('"1.50"', "1.50"),
+    "lists.json": json.dumps(PAIRS),
+    "wrapped.json": json.dumps({"name": "synonyms", "examples": OBJECTS}),
+    "mapping.json": json.dumps(EXPECTED),
+    "columns.json": json.dumps({"input": [x for x, _ in PAIRS], "output": [y for _, y in PAIRS]}),
+    "lines.jsonl": "\n\n".join(map(json.dumps, OBJECTS)),
+}
+
+
+def read(folder, name, text):
+    (folder / name).write_bytes(text.encode())
+    return load_task(folder / name)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_task_as_people_save_it_gives_the_clean_result(tmp_path, name):
+    task = read(tmp_path, name, SAVED[name])
+    assert {item.input: item.outputs for item in task.items} == EXPECTED
+    assert task.digest == load_task(PAIRS).digest
+
+
+def test_reading_a_first_row_as_a_pair_is_never_silent(tmp_path):
+    assert (
+        "('NA', 'null') was read as a pair" in read(tmp_path, "t.csv", SAVED["bare.csv"]).notes[0]
+    )
+
+
+WORDS = st.text("ab ,;\t\"'é0", min_size=1).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(WORDS, WORDS), min_size=1), st.sampled_from(",;\t"))
+def test_any_words_survive_any_separator(tmp_path_factory, pairs, separator):
+    text = delimited([("input", "output"), *pairs], separator)
+    assert read(tmp_path_factory.mktemp("t"), "t.csv", text).items == load_task(pairs).items
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.csv", "", "is empty"),
+        ("t.csv", "input,answer,note\na,b,c\n", "no column 'output'"),
+        ("t.csv", "input\na\nb\n", "no column 'output'"),
+        ("t.csv", "input,output\na,b\nc,\n", "line 3: the output is empty"),
+        ("t.csv", 'input,output\na,"b\nc,d\n', "line 2: .*never closed"),
+        ("t.csv", "a,b\nc\ne,f\ng,h\n", "line 2 has 1"),
+        ("t.csv", "1,5;2\n3;4,5\n", "ambiguous"),
+        ("t.json", '[{"input": "a"}]', "entry 1 has the keys 'input'"),
+        ("t.json", '[{"input": "a", "output": null}]', "entry 1: the output is empty"),
+        ("t.jsonl", '{"input": "a", "output": "b"}\n{"input"', "line 2 is not valid JSON"),
+        ("t.json", "3", "holds no pairs"),
+    ],
+)
+def test_a_bad_task_gets_its_cause(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, text)
+
+
+def split(task, seed=0, shots=10):
+    return split_task(task, shots=shots, max_select=50, max_test=100, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "tests"), [("morph", 100), ("antonym", 100), ("add-three", 100), ("capital", 92)]
+)
+def test_built_in_tasks_are_large_enough_and_leave_a_bank(name, tests):
+    task = load_task(name)
+    assert len(split(task).test) == tests
+    assert sum(not other.shares_pairs_with(task) for other in bank_tasks()) >= 12
+
+
+@given(st.integers(0, 1000), st.integers(26, 400), st.integers(0, 26))
+def test_splits_are_disjoint_and_keep_relatives_together(seed, size, reversed_count):
+    pairs = [(f"a{i}", f"b{i}") for i in range(size)]
+    pairs += [(y, x) for x, y in pairs[:reversed_count]] + [("A0", "c")]
+    task = load_task(pairs)
+    parts = split(task, seed)
+    families = [{item.input[1:] for item in part} for part in (parts.fit, parts.select, parts.test)]
+    assert sum(map(len, families)) == len(set().union(*families))
+    assert len(parts.fit) >= 11 and 5 <= len(parts.select) <= 50 and 10 <= len(parts.test) <= 100
+    assert len({*parts.fit, *parts.select, *parts.test}) + parts.unused == len(task.items)
+
+
+def test_a_task_too_small_to_split_is_refused():
+    with pytest.raises(InputError, match=r"too small.*25 independent pairs, and needs 26"):
+        split(load_task([(f"a{i}", f"b{i}") for i in range(25)]))

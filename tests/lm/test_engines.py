@@ -1,0 +1,96 @@
+import pytest
+import tiny
+import torch
+
+from nnassay.lm import Edit, preflight, states_at
+from nnassay.lm._engine import Row
+from nnassay.lm._fast import FastEngine
+from nnassay.lm._plain import PlainEngine
+
+PROMPTS = [(0, 40, 41), (0, *range(50, 66)), (0, 90), (0, 7, 8, 9, 10, 11)]
+
+
+def alone(model, prompt, draft, edit):
+    """One prompt with a hook of its own: no batch, no padding, no cache, and none of our code."""
+
+    def patch(module, args, output):
+        hidden = (output[0] if isinstance(output, tuple) else output)[0, len(prompt) - 1]
+        hidden.copy_(edit.vector if edit.replace else hidden + edit.vector)
+
+    with model.blocks[edit.layer].register_forward_hook(patch):
+        return model.module(torch.tensor([prompt + draft])).logits[0, len(prompt) - 1 :]
+
+
+@pytest.mark.parametrize("kind", tiny.FAST)
+@pytest.mark.parametrize("attention", [None, "eager"])
+@pytest.mark.parametrize("draft", [(), (21,), (21, 22, 23)])
+def test_both_engines_give_the_logits_of_a_plain_hook(kind, attention, draft):
+    model = tiny.wrap(tiny.model(kind, attn_implementation=attention))
+    vectors = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
+    some = torch.tensor([5, 0, 599])
+    with model.running():
+        fast = FastEngine(model, PROMPTS, [(21, 22, 23), (21, 99), (), (21,)])
+        for layer in range(model.depth):
+            edits = [Edit(layer, vectors[0], True), Edit(layer, vectors[1], False)]
+            rows = [Row(i, draft, edit) for edit in edits for i in (3, 0, 1, 2)]
+            expected = torch.cat([alone(model, PROMPTS[r.prompt], draft, r.edit) for r in rows])
+            for engine in (fast, PlainEngine(model, PROMPTS)):
+                features = engine.features(rows).flatten(0, 1)
+                for tokens, wanted in ((None, expected), (some, expected[:, some])):
+                    found = engine.logits(features, tokens)
+                    torch.testing.assert_close(found, wanted, atol=2e-4, rtol=0)
+    assert tiny.hooks_on(model.module) == 0
+
+
+@pytest.mark.parametrize("kind", tiny.FAST)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_preflight_accepts_the_fast_path(kind, dtype):
+    model = tiny.wrap(tiny.model(kind).to(dtype))
+    with model.running():
+        checked = preflight(model, PROMPTS, (21, 22))
+    assert checked.obstacle is None
+    assert checked.no_op_error < (1e-4 if dtype == torch.float32 else 0.3)
+
+
+def test_the_preflight_refuses_a_model_without_keys_and_values():
+    model = tiny.wrap(tiny.model("mamba"))
+    blocks = list(model.blocks)
+    with model.running():
+        checked = preflight(model, PROMPTS, (21, 22))
+    assert checked.obstacle and checked.no_op_error < 1e-4
+    assert list(model.blocks) == blocks and tiny.hooks_on(model.module) == 0
+
+
+def test_the_preflight_refuses_a_fast_path_that_runs_but_is_wrong():
+    """This model mixes positions outside attention, where no cache sees it."""
+    model = tiny.wrap(tiny.model("llama"))
+    model.blocks[1].mlp.register_forward_hook(lambda module, args, out: out.cumsum(dim=1))
+    with model.running():
+        checked = preflight(model, PROMPTS, (21, 22))
+    assert "logits were off" in checked.obstacle and checked.no_op_error < 1e-4
+
+
+def test_the_preflight_sees_a_model_that_is_not_repeatable():
+    model = tiny.wrap(tiny.model("llama"))
+    model.blocks[2].mlp.register_forward_hook(lambda m, args, out: out + torch.randn_like(out))
+    with model.running():
+        assert preflight(model, PROMPTS, (21, 22)).no_op_error > 0.01
+
+
+@pytest.mark.parametrize("memory", [1, 2**28])
+def test_states_equal_the_models_own_hidden_states(memory):
+    model = tiny.wrap(tiny.model("llama"), memory=memory)
+    texts = [(prompt, [1, len(prompt) - 1]) for prompt in [*PROMPTS, PROMPTS[1][:-1]]]
+    with model.running():
+        found = states_at(model, texts)
+        for layer in (0, 1):
+            expected = [
+                model.module(torch.tensor([ids]), output_hidden_states=True).hidden_states[
+                    layer + 1
+                ]
+                for ids, _ in texts
+            ]
+            rows = [
+                each[0, positions] for each, (_, positions) in zip(expected, texts, strict=True)
+            ]
+            torch.testing.assert_close(found[layer], torch.cat(rows), atol=1e-4, rtol=0)

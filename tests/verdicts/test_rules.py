@@ -1,0 +1,156 @@
+"""The rules by which a contrast is judged, each on a planted table."""
+
+import numpy as np
+import pytest
+from tables import arm, rate, table
+
+import nnassay
+from nnassay.verdicts import Claim, judge
+
+BASE = arm("base", "baseline", rate(0, 100))
+
+
+def ours(right, name="ours", **columns):
+    return arm(name, "treatment", rate(right, 100), **columns)
+
+
+def draws(*rights):
+    return arm("sham", "null", [rate(right, 100) for right in rights], ("draw", "item"))
+
+
+def only(*arms, margin=0.1, **options):
+    (finding,) = nnassay.compare(table(*arms), margin, **options).findings
+    return finding
+
+
+@pytest.mark.parametrize(
+    ("right", "verdict"), [(40, "supported"), (11, "inconclusive"), (1, "refuted")]
+)
+def test_the_interval_is_held_against_the_margin(right, verdict):
+    finding = only(ours(right), BASE)
+    assert finding.verdict == verdict
+    assert (finding.estimate, finding.n) == (pytest.approx(right / 100), 100)
+    assert (finding.low > 0.1, finding.high < 0.1) == (verdict == "supported", verdict == "refuted")
+
+
+def test_no_effect_is_not_refuted_at_a_margin_of_zero():
+    assert only(ours(0), BASE, margin=0).verdict == "inconclusive"
+
+
+def test_the_number_of_items_said_to_settle_it_does():
+    reason = only(ours(14), BASE).reason
+    total = 100 + int(reason.split("about ")[1].split()[0])
+
+    def verdict(n):
+        right = int(np.ceil(0.14 * n))
+        return only(
+            arm("ours", "treatment", rate(right, n)), arm("b", "baseline", rate(0, n))
+        ).verdict
+
+    assert (verdict(total), verdict(int(0.7 * total))) == ("supported", "inconclusive")
+
+
+def test_the_closest_control_is_reported_and_a_leak_is_named():
+    finding = only(ours(90), BASE, arm("intercept", "null", rate(89, 100)))
+    assert (finding.verdict, finding.estimate) == ("refuted", pytest.approx(0.01))
+    assert "leak" in finding.reason and "'intercept'" in finding.reason
+
+
+def test_the_closest_control_is_the_nearest_and_not_the_noisiest():
+    finding = only(ours(100), arm("near", "baseline", rate(50, 100)), draws(*[0] * 12, *[90] * 7))
+    assert (finding.verdict, finding.estimate) == ("supported", pytest.approx(0.5))
+
+
+def test_refuting_is_corrected_for_the_number_of_controls():
+    nulls = [arm(f"null {i}", "null", rate(0, 100)) for i in range(9)]
+    assert only(ours(4), BASE).verdict == "refuted"
+    assert only(ours(4), BASE, *nulls).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("rights", "verdict"),
+    [
+        ([0] * 19, "supported"),
+        ([0] * 18, "inconclusive"),
+        ([0] * 18 + [60], "inconclusive"),
+        ([0] * 18 + [59], "supported"),
+        ([0] * 38 + [70] * 2, "supported"),
+        ([0] * 37 + [70] * 3, "inconclusive"),
+    ],
+)
+def test_a_treatment_must_outrank_enough_draws(rights, verdict):
+    finding = only(ours(60), BASE, draws(*rights))
+    assert finding.low > 0.1
+    assert finding.verdict == verdict
+
+
+def test_a_failed_positive_control_makes_the_claim_invalid():
+    assert only(ours(60), BASE, arm("known", "positive", rate(2, 100))).verdict == "invalid"
+    assert only(ours(60), BASE, arm("known", "positive", rate(50, 100))).verdict == "supported"
+
+
+def test_a_diagnostic_is_never_a_control_whatever_its_name():
+    assert only(ours(60), BASE, arm("null", "diagnostic", rate(99, 100))).verdict == "supported"
+
+
+def test_holm_runs_within_a_stratum_and_not_across():
+    assert only(ours(17), BASE).verdict == "supported"
+    family = nnassay.compare(table(ours(17), ours(10, "b"), ours(10, "c"), BASE), 0.1).findings
+    assert family[-1].verdict == "inconclusive" and "Holm" in family[-1].reason
+    strata = [
+        rows.assign(stratum=name)
+        for name, right in (("a", 17), ("b", 10), ("c", 10))
+        for rows in (ours(right), BASE)
+    ]
+    assert nnassay.compare(table(*strata), 0.1).findings[0].verdict == "supported"
+
+
+def test_lower_can_be_better():
+    worse = arm("base", "baseline", rate(60, 100))
+    finding = only(ours(10), worse, lower_is_better=True)
+    assert (finding.verdict, finding.estimate) == ("supported", pytest.approx(-0.5))
+    assert only(ours(10), worse).verdict == "refuted"
+
+
+def test_one_model_holds_for_that_checkpoint_only():
+    assert "checkpoint" in only(ours(60), BASE).reason
+
+
+def test_a_single_row_settles_nothing():
+    finding = only(arm("ours", "treatment", [5, 6, 7], ("seed",)), arm("b", "baseline", [0.2], ()))
+    assert (finding.verdict, finding.low) == ("inconclusive", None)
+
+
+def judged(rows, *claims):
+    evidence = nnassay.compare(table(rows, BASE)).evidence
+    shared = {"name": "claim", "arm": "ours", "metric": "value"}
+    return judge([Claim(**shared | claim) for claim in claims], evidence).findings
+
+
+@pytest.mark.parametrize(
+    ("claim", "verdict"),
+    [
+        ({"kind": "threshold", "margin": 0.4}, "supported"),
+        ({"kind": "threshold", "margin": 0.55}, "inconclusive"),
+        ({"kind": "threshold", "margin": 0.4, "direction": "below"}, "refuted"),
+        ({"kind": "exact", "margin": 1.0}, "supported"),
+        ({"kind": "exact", "margin": 0.5}, "refuted"),
+        ({"kind": "estimate"}, None),
+        ({"kind": "threshold", "arm": "absent"}, "invalid"),
+    ],
+)
+def test_the_other_kinds_of_claim(claim, verdict):
+    assert judged(ours(60), claim)[0].verdict == verdict
+
+
+def test_a_failed_preflight_is_invalid_and_not_refuted():
+    check = Claim(name="check", kind="exact", arm="ours", metric="value", failure="it moved")
+    (finding,) = judged(ours(1), {"kind": "threshold", "margin": 0.5, "preflights": [check]})
+    assert finding.verdict == "invalid" and "it moved" in finding.reason
+
+
+def test_exploratory_claims_are_marked_and_cost_the_primary_nothing():
+    contrast = {"kind": "contrast", "baselines": ["base"], "margin": 0.1}
+    other = contrast | {"margin": 0.2, "primary": False}
+    primary, exploratory, _ = judged(ours(17), contrast, other, other)
+    assert primary.verdict == "supported" and "exploratory" in exploratory.reason
