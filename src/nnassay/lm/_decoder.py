@@ -6,7 +6,7 @@ difference.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -20,6 +20,8 @@ from nnassay.lm._question import Question
 from nnassay.lm._text import Tokens
 
 _TOKENS_TO_END_A_WORD = 3
+# Reading the weights once costs about as much as computing this many tokens.
+_TOKENS_A_PASS = 32
 
 
 class Decoder:
@@ -42,7 +44,7 @@ class Decoder:
         """Batches of row indices, with their logits as [row, 1 + draft length, token]."""
         alike = defaultdict(list)
         for i, row in enumerate(rows):
-            alike[row.edit.layer if row.edit else -1, len(row.draft)].append(i)
+            alike[_kind(row)].append(i)
         vocabulary = self.model.codec.vocabulary if tokens is None else len(tokens)
         for (_, length), members in alike.items():
             at_once = max(1, self.model.memory // (16 * vocabulary * (length + 1)))
@@ -78,7 +80,7 @@ class Decoder:
                 if shortlist is not None:
                     draft = max(said[i], draft[:-1], key=len)
                 current.append(rows[i]._replace(draft=draft))
-            for batch, logits in self.logits(current, shortlist):
+            for batch, logits in self.logits(self._evened(current), shortlist):
                 best = logits.argmax(dim=2)
                 guesses = (best if shortlist is None else shortlist[best]).tolist()
                 for k, guess in zip(batch, guesses, strict=True):
@@ -86,6 +88,22 @@ class Decoder:
                     before = said[going[k]]
                     said[going[k]] = agreed(current[k].draft, [*before, *guess[len(before) :]])
         return said
+
+    def _evened(self, rows: Sequence[Row]) -> list[Row]:
+        """Pads a few short drafts to a longer length, where that is cheaper than another pass."""
+        counts = Counter(_kind(row) for row in rows)
+        lengths: dict[tuple[int, int], int] = {}
+        longer = (-2, 0)
+        for layer, length in sorted(counts, reverse=True):
+            if longer[0] != layer or (longer[1] - length) * counts[layer, length] > _TOKENS_A_PASS:
+                longer = layer, length
+            lengths[layer, length] = longer[1]
+        padded = []
+        for row in rows:
+            room = self.model.context - len(self.questions[row.prompt].prompt)
+            padding = (self.model.codec.start,) * (min(lengths[_kind(row)], room) - len(row.draft))
+            padded.append(row._replace(draft=row.draft + padding))
+        return padded
 
     def _draft(self, question: int, said: Tokens) -> Tokens:
         """What was said, continued by an answer that starts that way if there is one."""
@@ -130,6 +148,11 @@ def agreed(draft: Tokens, guess: Sequence[int]) -> Tokens:
     """The model's choices, for as long as the draft fed it its own words."""
     end = next((i for i, token in enumerate(draft) if token != guess[i]), len(draft))
     return tuple(guess[: end + 1])
+
+
+def _kind(row: Row) -> tuple[int, int]:
+    """Rows of one kind can share a pass."""
+    return row.edit.layer if row.edit else -1, len(row.draft)
 
 
 def _even_batches(members: list[int], most: int) -> Iterator[list[int]]:

@@ -24,7 +24,10 @@ class Edit:
 
 
 class Row(NamedTuple):
-    """A prompt, by its index, followed by draft tokens, under an edit or none."""
+    """A prompt, by its index, followed by draft tokens, under an edit or none.
+
+    A start token in the draft is padding: the results from there on mean nothing.
+    """
 
     prompt: int
     draft: Tokens

@@ -7,6 +7,7 @@ layer. So the keys and values before it, and the unedited states from it on, are
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,9 +18,6 @@ from nnassay.lm._model import LanguageModel
 from nnassay.lm._stand_ins import PrefixCache, PrefixRecorder, ShortHead, SkippedBlock, swapped
 from nnassay.lm._states import batch_states
 from nnassay.lm._text import Tokens
-
-# Beyond this, a batch only falls out of the processor's cache.
-_MOST_TOKENS_ON_CPU = 768
 
 
 class FastEngine:
@@ -45,18 +43,19 @@ class FastEngine:
         longest = int(self._lengths.max())
         columns = torch.arange(longest, device=model.device) - (longest - self._lengths[:, None])
         self._mask = (columns >= 0).long()
-        self._starts = [0]
-        for draft in expected:
-            self._starts.append(self._starts[-1] + len(draft) + 1)
-        self._states, self._prefixes = self._prefill(columns.clamp(min=0))
+        self._starts = [0, *accumulate(len(draft) + 1 for draft in expected)]
+        shape = (model.depth, self._starts[-1], model.width)
+        self._states = torch.empty(shape, dtype=model.dtype, device=model.device)
+        self._prefixes: dict[int, list[Tensor]] = {}
+        with ExitStack() as stack:
+            for block, skipped in zip(model.blocks, self._skipped, strict=True):
+                stack.enter_context(block.register_forward_hook(skipped.learn_form))
+            self._prefill(columns.clamp(min=0))
 
     def batch_size(self, draft_length: int) -> int:
         model, tokens = self._model, draft_length + 1
         keys_and_values = 16 * model.width * (self._mask.shape[1] + tokens)
-        size = model.batch_size(tokens, extra=keys_and_values)
-        return (
-            min(size, max(1, _MOST_TOKENS_ON_CPU // tokens)) if model.device.type == "cpu" else size
-        )
+        return model.batch_size(tokens, extra=keys_and_values)
 
     def features(self, rows: Sequence[Row]) -> Tensor:
         layer = rows[0].edit.layer if rows[0].edit else self._model.depth - 1
@@ -83,26 +82,32 @@ class FastEngine:
             logits = model.module(input_ids=ids, use_cache=False).logits[:, 0]
         return (logits if tokens is None or can_shorten else logits[:, tokens]).float()
 
-    def _prefill(self, columns: Tensor) -> tuple[Tensor, dict[int, tuple[Tensor, ...]]]:
-        model, recorder = self._model, PrefixRecorder()
-        pairs = list(zip(self._prompts, self._expected, strict=True))
-        where = [
-            (i, len(prompt) - 1 + step)
-            for i, (prompt, draft) in enumerate(pairs)
-            for step in range(len(draft) + 1)
-        ]
-        with ExitStack() as stack:
-            for block, skipped in zip(model.blocks, self._skipped, strict=True):
-                stack.enter_context(block.register_forward_hook(skipped.learn_form))
+    def _prefill(self, columns: Tensor) -> None:
+        """`columns` holds the position that each place of a right-aligned prefix takes."""
+        model = self._model
+        sequences = [p + draft for p, draft in zip(self._prompts, self._expected, strict=True)]
+        for batch in model.batches([len(each) for each in sequences]):
+            where = [
+                (b, position)
+                for b, i in enumerate(batch)
+                for position in range(len(self._prompts[i]) - 1, len(sequences[i]))
+            ]
+            rows = [row for i in batch for row in range(self._starts[i], self._starts[i + 1])]
+            recorder = PrefixRecorder()
             inputs = {self._cache_argument: recorder, "use_cache": True}
-            states = batch_states(model, [p + draft for p, draft in pairs], where, **inputs)
-        prefixes = {}
-        for layer in list(recorder.seen):
-            prefixes[layer] = tuple(
-                each.take_along_dim(columns[:, None, :, None], dim=2)
-                for each in recorder.seen.pop(layer)
+            self._states[:, rows] = batch_states(
+                model, [sequences[i] for i in batch], where, **inputs
             )
-        return states, prefixes
+            for layer, made in recorder.seen.items():
+                aligned = [
+                    each.take_along_dim(columns[batch, None, :, None], dim=2) for each in made
+                ]
+                if layer not in self._prefixes:
+                    self._prefixes[layer] = [
+                        a.new_empty(len(sequences), *a.shape[1:]) for a in aligned
+                    ]
+                for whole, part in zip(self._prefixes[layer], aligned, strict=True):
+                    whole[batch] = part
 
     def _unedited(self, rows: Sequence[Row], layer: int) -> Tensor:
         """[row, 1 + draft length, width] at this layer, before any edit."""
@@ -110,13 +115,18 @@ class FastEngine:
         starts = torch.tensor([self._starts[row.prompt] for row in rows])
         index = (starts[:, None] + torch.arange(steps)).clamp(max=self._starts[-1] - 1)
         states = self._states[layer][index]
-        strays = [i for i, r in enumerate(rows) if r.draft != self._expected[r.prompt][: steps - 1]]
+        strays = [i for i, row in enumerate(rows) if not self._is_expected(row)]
         if strays:
             plain = [rows[i]._replace(edit=None) for i in strays]
             places = {row: place for place, row in enumerate(dict.fromkeys(plain))}
             found = self._model.run_blocks(layer, **self._tail_inputs(list(places)))
             states[strays] = found[[places[row] for row in plain]]
         return states
+
+    def _is_expected(self, row: Row) -> bool:
+        draft, start = row.draft, self._model.codec.start
+        meant = draft[: draft.index(start)] if start in draft else draft
+        return meant == self._expected[row.prompt][: len(meant)]
 
     def _tail_inputs(self, rows: Sequence[Row]) -> dict[str, Any]:
         device = self._model.device

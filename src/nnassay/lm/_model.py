@@ -11,6 +11,9 @@ from nnassay._errors import InputError
 from nnassay.lm._text import Codec, Tokens
 from nnassay.sites import edit, preserved
 
+# A larger batch falls out of the processor's cache, and runs at as little as half the speed.
+_MOST_TOKENS_ON_CPU = 640
+
 
 class _Enough(Exception):
     """Ends a forward pass once the wanted block has run."""
@@ -64,10 +67,22 @@ class LanguageModel:
         return torch.tensor(rows, device=self.device)
 
     def batch_size(self, tokens: int, extra: int = 0) -> int:
-        """How many sequences of this length fit in a batch, at `extra` more bytes for each."""
+        """How many sequences of this length go in a batch, at `extra` more bytes for each."""
         # Under 24 floats a unit of width cover a block's widest point; the rest is attention.
         working = tokens * (24 * self.width + 32 * tokens) * 4
-        return max(1, self.memory // (working + extra))
+        size = self.memory // (working + extra)
+        if self.device.type == "cpu":
+            size = min(size, _MOST_TOKENS_ON_CPU // tokens)
+        return max(1, size)
+
+    def batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+        """Indices of sequences of like length, so that little is spent on padding."""
+        order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
+        start = 0
+        while start < len(order):
+            batch = order[start : start + self.batch_size(lengths[order[start]])]
+            yield batch
+            start += len(batch)
 
     def run_blocks(self, last: int, **inputs: Any) -> Tensor:
         """The output of block `last`, without paying for the blocks above it or for the head."""

@@ -27,7 +27,7 @@ class Scorer:
         self._model, self._questions, self._fast = model, questions, fast
         longest = max(question.length for question in questions)
         kept = 2 * longest * model.depth * model.width * model.dtype.itemsize
-        self._size = model.batch_size(longest, extra=kept) if fast else len(questions)
+        self._size = max(1, model.memory // kept) if fast else len(questions)
         self._decoders: dict[int, Decoder] = {}
         self._screen: Screen | None = None
 

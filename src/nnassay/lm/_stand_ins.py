@@ -80,7 +80,7 @@ class PrefixCache(DynamicCache):  # type: ignore[misc]
         prompts: Each row's prompt.
     """
 
-    def __init__(self, prefixes: Mapping[int, tuple[Tensor, ...]], prompts: Tensor) -> None:
+    def __init__(self, prefixes: Mapping[int, list[Tensor]], prompts: Tensor) -> None:
         super().__init__()
         self._prefixes, self._prompts = prefixes, prompts
         self._length = next(iter(prefixes.values()))[0].shape[2]

@@ -17,13 +17,7 @@ def states_at(model: LanguageModel, texts: Sequence[tuple[Tokens, Sequence[int]]
     """Float32 states on the CPU, as [layer, row, width], with a row for each position given."""
     starts = [0, *accumulate(len(positions) for _, positions in texts)]
     states = torch.empty(model.depth, starts[-1], model.width)
-    order = sorted(range(len(texts)), key=lambda i: -len(texts[i][0]))
-    while order:
-        longest = len(texts[order[0]][0])
-        # Sequences of like length go together, so that little is spent on padding.
-        batch = order[: model.batch_size(longest)]
-        batch = [i for i in batch if len(texts[i][0]) >= 0.9 * longest]
-        order = order[len(batch) :]
+    for batch in model.batches([len(ids) for ids, _ in texts]):
         rows = [row for i in batch for row in range(starts[i], starts[i + 1])]
         where = [(b, position) for b, i in enumerate(batch) for position in texts[i][1]]
         taken = batch_states(model, [texts[i][0] for i in batch], where, use_cache=False)
