@@ -2,6 +2,7 @@ import csv
 import io
 import json
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,6 +38,8 @@ SAVED = {
     "bare with title.csv": "Synonyms\n" + delimited(PAIRS),
     "other header.csv": delimited([("Word", "Synonym"), *PAIRS]),
     "half a header.csv": delimited([("Twin", "Input"), *(pair[::-1] for pair in PAIRS)]),
+    "title and other header.csv": "Synonyms, March\n" + delimited([("word", "synonym"), *PAIRS]),
+    "pandas.json": pd.DataFrame(OBJECTS).to_json(),
     "objects.json": "\ufeff" + json.dumps(OBJECTS, indent=1),
     "capitals.JSON": json.dumps([{"Input": x, "OUTPUT": y, "id": 1} for x, y in PAIRS]),
     "numbers.json": json.dumps(OBJECTS).replace('"1.50"', "1.50"),
@@ -66,6 +69,18 @@ def test_reading_a_first_row_as_a_pair_is_never_silent(tmp_path):
     )
 
 
+@pytest.mark.parametrize("header", [[], [("input", "output")], [("word", "antonym")]])
+@pytest.mark.parametrize("odd", [("input", "output"), ("output", "input")])
+def test_input_and_output_can_be_a_pair_of_antonyms(tmp_path, header, odd):
+    pairs = [*PAIRS, odd, ("up", "down")]
+    assert read(tmp_path, "t.csv", delimited(header + pairs)).items == load_task(pairs).items
+
+
+@pytest.mark.parametrize("columns", [["Input", "Output"], ["word", "synonym"]])
+def test_a_frame_is_a_task(columns):
+    assert load_task(pd.DataFrame(PAIRS, columns=columns)).items == load_task(PAIRS).items
+
+
 WORDS = st.text("ab ,;\t\"'é0", min_size=1).map(str.strip).filter(bool)
 
 
@@ -84,6 +99,7 @@ def test_any_words_survive_any_separator(tmp_path_factory, pairs, separator):
         ("t.csv", "input,output\na,b\nc,\n", "line 3: the output is empty"),
         ("t.csv", 'input,output\na,"b\nc,d\n', "line 2: .*never closed"),
         ("t.csv", "a,b\nc\ne,f\ng,h\n", "line 2 has 1"),
+        ("t.csv", 'input,output\n"a,b\nc,d\ne",f\n', "line 2: .*never closed"),
         ("t.csv", "1,5;2\n3;4,5\n", "ambiguous"),
         ("t.json", '[{"input": "a"}]', "entry 1 has the keys 'input'"),
         ("t.json", '[{"input": "a", "output": null}]', "entry 1: the output is empty"),

@@ -66,6 +66,7 @@ def test_every_part_ends_on_a_token_even_inside_a_word():
         (" well->", ["well"], Status.RIGHT),
         (" 12.", ["12"], Status.SPELLED),
         (" 12.5", ["12"], Status.WRONG),
+        (" 3/4", ["3"], Status.WRONG),
         (" 120", ["12"], Status.WRONG),
     ],
 )

@@ -3,6 +3,7 @@ import gc
 import weakref
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -142,9 +143,39 @@ def test_generation_is_the_same_with_the_cache_on_and_off(positions):
 def test_a_new_prompt_has_a_last_position_of_its_own():
     model, last = tiny.model("llama"), Site("model.layers.0", positions=-1)
     with capture(model, [last, "model.layers.0"]) as seen:
-        for ids in (IDS[:, :3], IDS.flip(1)[:, :4], IDS):
+        for ids in (IDS[:, :3], IDS[:, :4], IDS.flip(1), IDS):
             model(ids)
             assert seen[last].equal(seen["model.layers.0"][:, -1])
+
+
+def test_generation_from_embeddings_edits_the_prompts_last_token_only():
+    model, push = tiny.model("llama"), torch.linspace(-9, 9, 32)
+    options = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 1}
+    with edit(model, {Site("model.layers.0", positions=np.int64(-1)): lambda h: h + push}):
+        embedded = model.generate(inputs_embeds=model.model.embed_tokens(IDS), **options)
+        assert embedded.equal(model.generate(IDS, use_cache=False, **options)[:, 5:])
+
+
+def test_each_run_of_the_model_without_its_head_is_a_pass():
+    model = tiny.model("llama")
+    with edit(model, {"model.layers.0": torch.neg}):
+        first, second = (model.model(IDS).last_hidden_state for _ in range(2))
+    assert first.equal(second) and not first.equal(model.model(IDS).last_hidden_state)
+
+
+@pytest.mark.parametrize("lengths", [(5, 3), (3, 5)])
+def test_a_position_that_one_input_lacks_raises(lengths):
+    model, edits = tiny.model("llama"), {Site("model.layers.0", positions=4): torch.neg}
+    with pytest.raises(InputError, match="had 3 positions"), edit(model, edits):
+        for length in lengths:
+            model(IDS[:, :length])
+
+
+def test_an_edit_that_backward_would_miss_is_refused():
+    model = tiny.model("llama").train()
+    model.gradient_checkpointing_enable()
+    with pytest.raises(InputError, match="checkpointing"):
+        edit(model, {"model.layers.0": torch.neg})
 
 
 def test_captures_leave_no_live_tensor_with_the_collector_off():

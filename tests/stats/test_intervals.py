@@ -118,6 +118,20 @@ def test_draws_add_their_own_variance():
     assert found.variance_at(0) == pytest.approx(alone.variance_at(0) + added)
 
 
+def test_an_arm_with_one_seed_is_as_noisy_as_one_seed_of_the_other():
+    a, b = tables.crossed(np.random.default_rng(5), seeds=5)
+    seeded, unseeded = sample(b[:1], "seed", "item"), sample(b[0], "item")
+    one, none = (stats.difference(sample(a, "seed", "item"), each) for each in (seeded, unseeded))
+    assert one.variance_at(0) == pytest.approx(none.variance_at(0) + a.mean(1).var(ddof=1))
+
+
+def test_a_high_rate_over_many_seeds_is_covered_on_both_sides():
+    rng = np.random.default_rng(6)
+    outcomes = rng.random((400, 10, 50)) < rng.beta(4.5, 0.5, (400, 1, 50))
+    low, high = np.array([stats.mean(sample(each, "seed", "item")).interval for each in outcomes]).T
+    assert (low > 0.9).mean() <= 0.05 and (high < 0.9).mean() <= 0.05
+
+
 def test_partly_shared_units_are_refused():
     with pytest.raises(stats.UnpairedError, match="seed '3'"):
         stats.difference(sample([1, 2, 3, 4], "seed"), sample([1, 2, 4], "seed"))

@@ -71,6 +71,7 @@ def test_refuting_is_corrected_for_the_number_of_controls():
     ("rights", "verdict"),
     [
         ([0] * 19, "supported"),
+        ([0], "inconclusive"),
         ([0] * 18, "inconclusive"),
         ([0] * 18 + [60], "inconclusive"),
         ([0] * 18 + [59], "supported"),

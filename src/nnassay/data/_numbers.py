@@ -38,6 +38,12 @@ def to_numbers(table: Table, column: str, decimal: Decimal | None = None) -> NDA
         texts = [_tidy(str(cell)) for cell in distinct]
         mark = decimal or _decimal_mark(texts, table, codes)
         numbers = np.array([_parse(text, mark) for text in texts])[codes]
+        percent = np.array([text.endswith("%") for text in texts])[codes]
+        if percent.any() and (bare := ~percent & (np.abs(numbers) > 1)).any():
+            raise InputError(
+                f"{table.place(int(bare.argmax()))}: this {column} has no % sign and others do, "
+                "so its scale is ambiguous. Write them all one way."
+            )
     if not np.isfinite(numbers).all():
         row = int(np.argmin(np.isfinite(numbers)))
         cell = str(cells.iloc[row])
@@ -67,19 +73,23 @@ def _parse(text: str, mark: Decimal) -> float:
 
 def _decimal_mark(texts: list[str], table: Table, codes: NDArray[np.intp]) -> Decimal:
     """The mark that the first telling cell uses; failing that, the one the separator suggests."""
+    told: list[Decimal] = []
     doubtful = []
     for code, text in enumerate(texts):
         if "." in text or "," in text:
             fitting = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
-            if len(fitting) == 1:
-                return fitting[0]
-            doubtful += [code] * bool(fitting)
-    usual: Decimal = "comma" if table.separator == ";" else "point"
+            if len(fitting) == 2:
+                doubtful.append(code)
+            elif fitting and text.count(".") + text.count(",") > 1:
+                return fitting[0]  # thousands are grouped here, so no cell is in doubt
+            else:
+                told += fitting
+    mark: Decimal = told[0] if told else "comma" if table.separator == ";" else "point"
     for code in doubtful:
-        if ("." if usual == "comma" else ",") in texts[code]:
+        if ("." if mark == "comma" else ",") in texts[code]:
             raise InputError(
                 f"{table.place(int(np.argmax(codes == code)))}: {texts[code]!r} is ambiguous, "
-                "since its mark could set off decimals or thousands. Name the decimal mark with "
-                "--decimal point or --decimal comma."
+                "since its mark could set off decimals or thousands. Use one decimal mark "
+                "throughout, and name it with --decimal point or --decimal comma."
             )
-    return usual
+    return mark

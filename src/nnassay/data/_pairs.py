@@ -33,13 +33,17 @@ def read_pairs(path: Path) -> tuple[list[Record], list[str]]:
     if table is None:
         return _two_columns(text, path)
     rows = table.cells.itertuples()
-    return [(f"{path}, line {line}", given, wanted) for line, given, wanted in rows], []
+    return [(f"{path}, line {line}", given, wanted) for line, given, wanted in rows], [*table.notes]
 
 
 def records_of(held: Any, source: str) -> Iterator[Record]:
     """The pairs in a list of pairs or of objects, in two columns, or in a mapping."""
     if isinstance(held, Mapping):
         columns = {column_name(key): value for key, value in held.items()}
+        if all(isinstance(columns.get(name), Mapping) for name in _COLUMNS):
+            # As pandas writes JSON: each column maps a row's label to its cell.
+            labels = columns["input"] | columns["output"]
+            columns = {name: [columns[name].get(row) for row in labels] for name in _COLUMNS}
         lists = [value for value in held.values() if isinstance(value, list)]
         if all(isinstance(columns.get(name), list) for name in _COLUMNS):
             if len(columns["input"]) != len(columns["output"]):
@@ -105,25 +109,31 @@ def _two_columns(text: str, path: Path) -> tuple[list[Record], list[str]]:
             f"{path} is ambiguous: it has two columns when split at "
             f"{' and at '.join(map(repr, readings))}. Add a header that names input and output."
         )
-    rows, titles = next(iter(readings.values()))
+    separator, (rows, titles) = next(iter(readings.items()))
+    list(rows_of(text, separator, str(path)))  # raises on broken quoting
     for line, cells in rows:
         if len(cells) != 2:
             raise InputError(
                 f"{path}, line {line} has {len(cells)} filled cell(s), and a pair needs 2. "
                 "Correct the line, with quotes around any cell that holds the separator."
             )
-    notes = [f"{path.name}: {titles} line(s) above the pairs were read as a title."] * bool(titles)
-    first = rows[0][1]
-    words = [column_name(cell).replace("_", " ").replace("-", " ").split() for cell in first]
-    named = any([name] in words for name in _COLUMNS)
-    if named or all(each and _HEADINGS.issuperset(each) for each in words):
-        if words[0] == ["output"] or words[1] == ["input"]:
-            rows = [(line, cells[::-1]) for line, cells in rows]
-        rows, taken = rows[1:], "a header"
-    else:
-        taken = "a pair"
-    notes.append(
-        f"{path.name} has no columns named input and output, and its first row "
-        f"({first[0]!r}, {first[1]!r}) was read as {taken}. Name the columns to be sure."
-    )
+    # A title may have a comma in it, so the header may come second.
+    header = next((i for i, (_, cells) in enumerate(rows[:2]) if _is_header(cells)), None)
+    first = rows[header or 0][1]
+    if header is not None:
+        swapped = column_name(first[0]) == "output" or column_name(first[1]) == "input"
+        rows = [(line, cells[::-1] if swapped else cells) for line, cells in rows[header + 1 :]]
+        titles += header
+    notes = [
+        f"{path.name} has no columns named input and output, and the row ({first[0]!r}, "
+        f"{first[1]!r}) was read as {'a pair' if header is None else 'the header'}. "
+        "Name the columns to be sure."
+    ]
+    notes += [f"{path.name}: {titles} line(s) at the top were read as a title."] * bool(titles)
     return [(f"{path}, line {line}", cells[0], cells[1]) for line, cells in rows], notes
+
+
+def _is_header(cells: list[str]) -> bool:
+    words = [column_name(cell).replace("_", " ").replace("-", " ").split() for cell in cells]
+    named = any([name] in words for name in _COLUMNS)
+    return named or all(each and _HEADINGS.issuperset(each) for each in words)

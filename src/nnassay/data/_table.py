@@ -15,6 +15,7 @@ from nnassay.data._text import read_text
 SEPARATORS = ("\t", ",", ";", "|")
 MAX_ROWS = 5_000_000
 _ROWS_ABOVE_HEADER = 100
+_ROWS_LIKE_DATA = 3
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,13 @@ class Table:
         cells: The wanted columns. A file's cells are text, and its index holds line numbers.
         source: How a message names the table.
         separator: What a file's columns were split at; None for a DataFrame.
-        ignored: The names of the other columns.
+        notes: What was passed over in reading it.
     """
 
     cells: pd.DataFrame
     source: str
     separator: str | None = None
-    ignored: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def place(self, position: int) -> str:
         """Where a row is, in the user's terms."""
@@ -49,12 +50,15 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
 
 def table_of(frame: pd.DataFrame, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
     """The wanted columns of a DataFrame, in whatever letter case it names them."""
+    # A groupby leaves seeds and items in the index, and they are units all the same.
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
     names = [column_name(column) for column in frame.columns]
     if missing := [name for name in required if name not in names]:
         raise _lacks("The table", missing, names, required)
     places = _places(names, [*required, *optional], "The table")
     cells = frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
-    return Table(cells, "The table", ignored=tuple(each for each in names if each not in places))
+    return Table(cells, "The table", notes=_unused(names, places))
 
 
 def find_table(
@@ -62,13 +66,21 @@ def find_table(
 ) -> Table | None:
     """The table under the first row that holds every required name, if there is such a row."""
     for separator in SEPARATORS:
+        above: list[list[str]] = []
         for line, cells in islice(rows_of(text, separator), _ROWS_ABOVE_HEADER):
             names = [column_name(cell) for cell in cells]
-            if set(required) <= set(names):
-                places = _places(names, [*required, *optional], source)
-                body = _body(text, separator, line, names, places, source)
-                ignored = tuple(name for name in names if name and name not in places)
-                return Table(body, source, separator, ignored)
+            if not set(required) <= set(names):
+                above.append(cells)
+                continue
+            alike = sum(sum(map(bool, row)) == sum(map(bool, cells)) for row in above)
+            if alike > _ROWS_LIKE_DATA and len(required) == 2:
+                break  # a pair that happens to be "input, output", in a list of antonyms
+            places = _places(names, [*required, *optional], source)
+            skipped = (f"The {len(above)} line(s) above the header on line {line} were not read.",)
+            notes = _unused(names, places) + skipped * bool(alike)
+            return Table(
+                _body(text, separator, line, names, places, source), source, separator, notes
+            )
     return None
 
 
@@ -85,19 +97,43 @@ def missing_columns(text: str, source: str, required: Sequence[str]) -> InputErr
     return _lacks(source, [name for name in required if name not in names], names, required)
 
 
-def rows_of(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that holds anything, with the line that it starts on and its cells trimmed."""
+def rows_of(
+    text: str, separator: str, source: str | None = None
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row that holds anything, with the line that it starts on and its cells trimmed.
+
+    Args:
+        source: Names the file once the separator is settled. Broken quoting is then an error,
+            where under a separator that is only being tried it is to be expected.
+    """
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    line = 1
+    line, fault = 1, None
     try:
         for row in reader:
+            if source and reader.line_num > line and _swallows_rows(row, separator):
+                fault = "a quoted cell runs over lines that look like rows"
+                break
             cells = [cell.strip() for cell in row]
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1
-    except csv.Error:
-        # Under the wrong separator a quote may never close. The caller sees one long cell.
-        yield line, ["\n"]
+    except csv.Error as error:
+        fault = str(error)
+    if source and fault:
+        raise InputError(
+            f"{source}, line {line}: {fault}, so a quote may be never closed. Close it, or write "
+            'it as "" inside a quoted cell.'
+        )
+
+
+def _swallows_rows(row: list[str], separator: str) -> bool:
+    later = (line for cell in row for line in cell.split("\n")[1:])
+    return any(line.count(separator) >= max(len(row) - 1, 1) for line in later)
+
+
+def _unused(names: list[str], places: dict[str, int]) -> tuple[str, ...]:
+    others = [name for name in names if name and name not in places]
+    return (f"These columns were not used: {', '.join(others)}.",) * bool(others)
 
 
 def column_name(cell: object) -> str:
@@ -109,11 +145,10 @@ def _body(
     text: str, separator: str, header: int, names: list[str], places: dict[str, int], source: str
 ) -> pd.DataFrame:
     width = max(i for i, name in enumerate(names) if name) + 1
-    probe, probe_place = next(iter(places.items()))
     columns: dict[int, list[str]] = {place: [] for place in places.values()}
     lines = []
     same: dict[str, str] = {}
-    for line, cells in rows_of(text, separator):
+    for line, cells in rows_of(text, separator, source):
         if line <= header:
             continue
         if len(cells) != width:
@@ -123,10 +158,9 @@ def _body(
                     f"Put quotes around any cell that holds {separator!r}."
                 )
             cells += [""] * (width - len(cells))
-        if cells[probe_place].casefold() == probe and all(
-            column_name(cells[place]) == name for name, place in places.items()
-        ):
-            continue  # the header again, where two files were joined
+        # The header comes again where files were joined. Two such words may be a real pair.
+        if len(places) > 2 and all(cells[at].casefold() == name for name, at in places.items()):
+            continue
         for place, column in columns.items():
             column.append(same.setdefault(cells[place], cells[place]))
         lines.append(line)

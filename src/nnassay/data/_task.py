@@ -13,6 +13,7 @@ import pandas as pd
 from nnassay._errors import InputError
 from nnassay._seeds import digest
 from nnassay.data._pairs import Record, read_pairs, records_of
+from nnassay.data._table import column_name
 from nnassay.data._text import read_text
 
 TaskSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[tuple[str, Any]]
@@ -60,7 +61,9 @@ def load_task(source: TaskSource | Task) -> Task:
     if isinstance(source, Task):
         return source
     if isinstance(source, pd.DataFrame):
-        return _task("task", records_of(source.to_dict("records"), "The task"))
+        bare = source.shape[1] == 2 and not {"input", "output"} & set(map(column_name, source))
+        pairs = source.itertuples(index=False) if bare else source.to_dict("records")
+        return _task("task", records_of(pairs, "The task"))
     if not isinstance(source, str | os.PathLike):
         return _task("task", records_of(source, "The task"))
     built_in = {path.stem: path for path in sorted((_HOME / "tasks").glob("*.csv"))}

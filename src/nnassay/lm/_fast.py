@@ -98,6 +98,8 @@ class FastEngine:
             self._states[:, rows] = batch_states(
                 model, [sequences[i] for i in batch], where, **inputs
             )
+            if len(recorder.seen) < model.depth:
+                raise NotImplementedError("some blocks keep a state other than keys and values")
             for layer, made in recorder.seen.items():
                 aligned = [
                     each.take_along_dim(columns[batch, None, :, None], dim=2) for each in made

@@ -46,7 +46,7 @@ class Source:
 
     @property
     def depth(self) -> int:
-        return self.config.num_hidden_layers
+        return getattr(self.config, "decoder_layers", None) or self.config.num_hidden_layers
 
     @property
     def width(self) -> int:
@@ -62,7 +62,9 @@ class Source:
     def load(self, memory: int) -> LanguageModel:
         """The model, which takes about `memory` bytes for a batch."""
         module = self._read_weights() if self.given is None else self.given
-        return LanguageModel(self.name, module, self.codec, self.config, self.context, memory)
+        return LanguageModel(
+            self.name, module, self.codec, (self.depth, self.width, self.context), memory
+        )
 
     def hashes(self, model: LanguageModel) -> dict[str, str]:
         """What tells this model from another under the same name."""

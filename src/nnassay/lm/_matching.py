@@ -50,7 +50,7 @@ def _status(said: str, answer: str) -> Status:
         return Status.OPEN if answer.startswith(said) else Status.WRONG
     rest = said[len(answer) :]
     # "well-known" is not "well", and "12.5" is not "12".
-    joiners = "-'’" + (".," if answer[-1].isdigit() else "")
+    joiners = "-'’" + (".,/:" if answer[-1].isdigit() else "")
     if rest and rest[0] in joiners:
         rest = rest[1:]
     if not rest:

@@ -27,12 +27,10 @@ class LanguageModel:
     """
 
     def __init__(
-        self, name: str, module: Any, codec: Codec, config: Any, context: int, memory: int
+        self, name: str, module: Any, codec: Codec, shape: tuple[int, int, int], memory: int
     ) -> None:
-        self.name, self.module, self.codec = name, module, codec
-        self.context, self.memory = context, memory
-        self.depth: int = config.num_hidden_layers
-        self.width: int = config.hidden_size
+        self.name, self.module, self.codec, self.memory = name, module, codec, memory
+        self.depth, self.width, self.context = shape
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         if module.get_output_embeddings() is None:

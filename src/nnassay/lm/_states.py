@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnassay._errors import InputError
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Tokens
 from nnassay.sites import edit
@@ -38,6 +39,11 @@ def batch_states(
     )
 
     def keep(layer: int, hidden: Tensor) -> Tensor:
+        if hidden.ndim != 3 or (len(hidden), hidden.shape[2]) != (len(sequences), model.width):
+            raise InputError(
+                f"The blocks of {model.name} put out {tuple(hidden.shape)}, and not one residual "
+                "stream of [batch, token, width]. Use a model that has one."
+            )
         taken[layer] = hidden[index]
         return hidden
 

@@ -64,6 +64,14 @@ def edit(
     Raises:
         InputError: As for `capture`; or a function returns no tensor of a fitting shape.
     """
+    if torch.is_grad_enabled() and any(
+        module.training and getattr(module, "gradient_checkpointing", False)
+        for module in model.modules()
+    ):
+        raise InputError(
+            "Gradient checkpointing runs blocks again during backward, without the edit, so the "
+            "gradients would be wrong. Call model.gradient_checkpointing_disable() first."
+        )
     return _hooked(model, {key: partial(_edited, key, each) for key, each in edits.items()})
 
 
@@ -93,8 +101,11 @@ def _hooked(model: nn.Module, visits: Mapping[str | Site, Visit]) -> Iterator[No
         if any(_is_compiled(module) for module in model.modules()):
             # A graph that was compiled earlier would run without the new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for root in wrappers(model):
+        roots = wrappers(model)
+        # A transformers model is often run without its head.
+        for root in dict.fromkeys([*roots, getattr(roots[-1], "base_model", model)]):
             stack.enter_context(root.register_forward_pre_hook(passes.begin, with_kwargs=True))
+            stack.enter_context(root.register_forward_hook(passes.end, always_call=True))
         for tap in taps:
             module = find_module(model, tap.site.path)
             if tap.site.side == "input":
@@ -116,7 +127,10 @@ class _Tap:
     def __init__(self, site: Site, visit: Visit, passes: Passes) -> None:
         self.site, self._visit, self._passes = site, visit, passes
         self._pass, self._calls, self._most_calls = 0, 0, 0
-        self._most_positions = 0
+        self._sequence = self._length = 0
+        self._positions = (
+            [site.positions] if isinstance(site.positions, int) else site.positions or []
+        )
 
     def before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return change_argument(args, kwargs, self.site, self._change) if self._is_due() else None
@@ -136,14 +150,16 @@ class _Tap:
                 f"The site '{site.path}' never fired for call={site.call}: a pass calls it "
                 f"{self._most_calls} time(s), counted from 0."
             )
-        if site.positions is not None:
-            wanted = [site.positions] if isinstance(site.positions, int) else site.positions
-            for position in wanted:
-                if not -self._most_positions <= position < self._most_positions:
-                    raise InputError(
-                        f"The site '{site.path}' never fired at position {position}: "
-                        f"the input has {self._most_positions} positions, counted from 0."
-                    )
+        self._check_positions()
+
+    def _check_positions(self) -> None:
+        """A position may lie in what is generated, so it is checked once its sequence is over."""
+        for position in self._positions if self._length else ():
+            if not -self._length <= position < self._length:
+                raise InputError(
+                    f"The site '{self.site.path}' never fired at position {position}: "
+                    f"an input had {self._length} positions, counted from 0."
+                )
 
     def _is_due(self) -> bool:
         if self._pass != self._passes.count:
@@ -161,8 +177,14 @@ class _Tap:
         if self.site.positions is None:
             new = self._visit(tensor)
             return tensor if new is None else new
-        found = self._passes.locate(self.site, tensor)
-        self._most_positions = max(self._most_positions, self._passes.offset() + tensor.shape[1])
+        if tensor.ndim < 2:
+            raise InputError(
+                f"'{self.site.path}' has no axis 1 to take positions along; drop them."
+            )
+        if self._sequence != self._passes.sequences:
+            self._check_positions()
+        self._sequence, self._length = self._passes.sequences, self._passes.cached + tensor.shape[1]
+        found = self._passes.locate(self._positions, tensor.shape[1])
         if not found:
             return tensor
         where = found[0] if isinstance(self.site.positions, int) else found

@@ -1,11 +1,9 @@
 """Follows a model's forward passes, so that calls and positions keep their meaning."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-
-from nnassay._errors import InputError
-from nnassay.sites._site import Site
 
 
 class Passes:
@@ -13,50 +11,54 @@ class Passes:
 
     Generation with a cache feeds the new token alone, and without one the whole sequence again.
     Either way a position must name the same token as it did in the prompt.
+
+    Attributes:
+        count: The passes so far.
+        sequences: Those of them that began a new sequence.
+        cached: How many positions came before this pass.
     """
 
     def __init__(self) -> None:
-        self.count = 0
-        self._cached = 0
+        self.count = self.sequences = self.cached = 0
+        self._depth = self._length = self._grown = 0
         self._prompt: Tensor | None = None
-        self._previous = 0
-        self._continues = False
 
     def begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """A forward pre-hook for the model."""
+        """A forward pre-hook for each module that the user may call as the model."""
+        self._depth += 1
+        if self._depth > 1:
+            return
         self.count += 1
         cache = next((each for each in kwargs.values() if hasattr(each, "get_seq_length")), None)
-        self._cached = 0 if cache is None else int(cache.get_seq_length())
-        ids = kwargs.get("input_ids", args[0] if args else None)
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
-            self._prompt, self._continues = None, False
-            return
-        length = self._cached + ids.shape[1]
-        prompt = self._prompt
-        # A wrapper and the model inside it both announce one pass, at the same length.
-        self._continues = (
-            prompt is not None
-            and length - self._previous in (0, 1)
-            and (self._cached > 0 or ids[:, : prompt.shape[1]].equal(prompt))
+        self.cached = 0 if cache is None else int(cache.get_seq_length())
+        candidates = (kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[:1])
+        fed = next(
+            (each for each in candidates if isinstance(each, Tensor) and each.ndim > 1), None
         )
-        if not self._continues:
-            self._prompt = None if self._cached else ids.clone()
-        self._previous = length
+        length = 0 if fed is None else self.cached + fed.shape[1]
+        # Generation without a cache says use_cache=False. A prompt that merely starts like the
+        # one before it is a prompt of its own.
+        is_refed = fed is not None and kwargs.get("use_cache") is False
+        if length == self._length + 1 and (self.cached or self._extends(fed if is_refed else None)):
+            self._grown += 1
+        else:
+            self.sequences += 1
+            self._grown, self._prompt = (
+                0,
+                fed.detach().clone() if fed is not None and is_refed else None,
+            )
+        self._length = length
 
-    def locate(self, site: Site, tensor: Tensor) -> list[int]:
-        """Where along axis 1 the site's positions are in this pass; some may be in none."""
-        assert site.positions is not None
-        if tensor.ndim < 2:
-            raise InputError(f"'{site.path}' has no axis 1 to take positions along; drop them.")
-        width = tensor.shape[1]
-        end = self._cached + width
-        if self._continues and self._prompt is not None:
-            # Prefix tokens that the model adds itself make `end` exceed the count of ids.
-            end -= self._previous - self._prompt.shape[1]
-        wanted = [site.positions] if isinstance(site.positions, int) else site.positions
-        local = [(each if each >= 0 else end + each) - self._cached for each in wanted]
+    def end(self, *_: Any) -> None:
+        """The forward hook that goes with `begin`, to be called after an error too."""
+        self._depth = max(self._depth - 1, 0)
+
+    def locate(self, positions: Sequence[int], width: int) -> list[int]:
+        """Where these positions are among this pass's `width`; some may be in other passes."""
+        prompt_end = self.cached + width - self._grown
+        local = [(each if each >= 0 else prompt_end + each) - self.cached for each in positions]
         return [each for each in local if 0 <= each < width]
 
-    def offset(self) -> int:
-        """How many positions came before this pass."""
-        return self._cached
+    def _extends(self, fed: Tensor | None) -> bool:
+        prompt = self._prompt
+        return fed is not None and prompt is not None and fed[:, : prompt.shape[1]].equal(prompt)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+import numpy as np
+
 from nnassay._errors import InputError
 
 
@@ -37,5 +39,6 @@ class Site:
             raise InputError(f"A site's calls count from 0, so call={self.call} names none.")
         if isinstance(self.positions, slice):
             raise InputError("Give a site's positions as an integer, a list or a range.")
-        if self.positions is not None and not isinstance(self.positions, int):
-            object.__setattr__(self, "positions", tuple(int(each) for each in self.positions))
+        if self.positions is not None:
+            plain = np.asarray(self.positions, dtype=int).tolist()
+            object.__setattr__(self, "positions", plain if isinstance(plain, int) else tuple(plain))

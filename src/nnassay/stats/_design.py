@@ -68,18 +68,23 @@ class Sample:
 
 @dataclass(frozen=True)
 class Source:
-    """One source of noise: the values, one for each label of a unit, whose mean it moves."""
+    """One source of noise: the values, one for each label of a unit, whose mean it moves.
+
+    Attributes:
+        lent: The values are the other arm's, standing in for an arm that has one label only.
+    """
 
     unit: str
     values: NDArray[np.float64]
     paired: bool
+    lent: bool = False
 
     @cached_property
     def variance(self) -> float:
         """The variance that it adds to the mean. Rounding error is not spread."""
         if np.ptp(self.values) <= 1e-12 * np.abs(self.values).max():
             return 0.0
-        return float(self.values.var(ddof=1)) / len(self.values)
+        return float(self.values.var(ddof=1)) / (1 if self.lent else len(self.values))
 
 
 def sources(first: Sample, second: Sample | None = None) -> list[Source]:
@@ -99,6 +104,9 @@ def sources(first: Sample, second: Sample | None = None) -> list[Source]:
             found.append(Source(unit, means[0].to_numpy() - means[1].to_numpy(), paired=True))
         else:
             found += [Source(unit, each.to_numpy(), paired=False) for each in means]
+            # One seed is as noisy as any other. Only an arm with no seed at all has no such noise.
+            if len(means) < sum(unit in arm.units for arm in arms) and unit != DRAW:
+                found.append(Source(unit, means[0].to_numpy(), paired=False, lent=True))
     shared = [source.unit for source in found if source.paired]
     if second and len(shared) > 1 and not np.array_equal(first.cells(shared), second.cells(shared)):
         raise UnpairedError(f"they hold different combinations of {' and '.join(shared)}")

@@ -69,7 +69,7 @@ def _score(value: float, arms: list[Sample], noise: list[Source]) -> Estimate | 
         name, model = "Wilson interval", _rates.wilson(finest[0].values)
     elif finest[0].paired:
         name, model = "Tango's paired score interval", _rates.tango(finest[0].values)
-    elif len(finest) == 2:
+    elif len(finest) == 2 and not finest[1].lent:
         name, model = "Newcombe's score interval", _rates.newcombe(*(s.values for s in finest))
     else:
         return None

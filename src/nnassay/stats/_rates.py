@@ -2,7 +2,8 @@
 
 On yes/no outcomes each function gives the textbook score interval. Outcomes that are means
 over seeds or draws vary less than yes/no ones, so Wilson's and Tango's start from the variance
-that was seen, and add only what the model gains on the way to the value under test.
+that was seen, and add what the model gains on the way to the value under test. Where the
+model loses variance, they lose it in proportion.
 """
 
 import math
@@ -50,5 +51,11 @@ def newcombe(first: NDArray[np.float64], second: NDArray[np.float64]) -> Varianc
 
 
 def _from_seen(values: NDArray[np.float64], spread: Variance) -> Variance:
-    offset = float(values.var()) - spread(float(values.mean()))
-    return lambda truth: max(spread(truth) + offset, 0) / len(values)
+    seen, modelled = float(values.var()), spread(float(values.mean()))
+    share = seen / modelled if modelled > 0 else 1.0
+
+    def variance(truth: float) -> float:
+        change = spread(truth) - modelled
+        return max(seen + (change if change > 0 else share * change), 0) / len(values)
+
+    return variance

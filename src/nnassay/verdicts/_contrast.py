@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from nnassay import stats
+from nnassay._errors import InputError
 from nnassay.verdicts._claim import Claim
 from nnassay.verdicts._finding import Finding, Verdict, with_interval
 from nnassay.verdicts._wording import finding_for, more_needed, p_for
@@ -101,7 +104,12 @@ class Contrast:
         try:
             return stats.difference(self.samples[first], self.samples[second])
         except stats.UnpairedError as error:
-            raise stats.UnpairedError(f"'{first}' and '{second}' do not pair up: {error}") from None
+            stratum = self.claim.scope.get("stratum")
+            raise InputError(
+                f"The arms '{first}' and '{second}' do not pair up: {error}"
+                f"{f' in the stratum {stratum!r}' if stratum else ''}. Add the missing rows, or "
+                "remove their partners."
+            ) from None
 
     def _p(self, difference: stats.Estimate) -> tuple[float, float]:
         return p_for(self.claim, difference, self._bar)
@@ -113,11 +121,16 @@ class Contrast:
         """Says so if a random null leaves room for the arm to be one lucky draw."""
         own = self.samples[self.claim.arm].mean
         for null in self.claim.nulls:
-            draws = self.samples[null].means.get(stats.DRAW)
-            if draws is None:
+            sample = self.samples[null]
+            draws = np.asarray(sample.means.get(stats.DRAW, ()))
+            # A lone label that the treatment has too only fills the column, and is no draw.
+            drawn = (
+                stats.DRAW in sample.units and stats.DRAW not in self.samples[self.claim.arm].units
+            )
+            if not len(draws) and not drawn:
                 continue
             if len(draws) < MIN_DRAWS:
-                return f"the null '{null}' has {len(draws)} draws, and needs {MIN_DRAWS} or more"
+                return f"the null '{null}' has {len(draws) or 1} draw(s), and needs {MIN_DRAWS}"
             # Ties count against the arm, also those that rounding has split.
             beaten = int((self._sign * (own - draws) > 1e-9 * abs(own)).sum())
             if beaten < math.ceil(_OUTRANK * len(draws) - 1e-9):

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from nnassay import stats
-from nnassay._errors import InputError
 from nnassay.verdicts import _single
 from nnassay.verdicts._claim import Claim
 from nnassay.verdicts._contrast import Contrast
@@ -92,22 +91,13 @@ class _Case:
         self._samples = samples.of(claim)
         self._gap = self._unusable_rows()
         self._contrast = Contrast(claim, self._samples) if claim.kind == "contrast" else None
-        try:
-            self._fault = self._gap or self._failed_preflight(samples)
-            if self._contrast and not self._gap:
-                self._fault = self._fault or self._contrast.failed_positive()
-            self._alone = self._p_alone()
-        except stats.UnpairedError as error:
-            place = (
-                f" in the stratum '{claim.scope['stratum']}'" if "stratum" in claim.scope else ""
-            )
-            raise InputError(
-                f"The arms {error}{place}. Add the missing rows, or remove their partners."
-            ) from None
+        self._fault = self._gap or self._failed_preflight(samples)
+        if self._contrast and not self._fault:
+            self._fault = self._contrast.failed_positive()
 
     @property
     def p_value(self) -> float:
-        return 1.0 if self._fault else self._alone
+        return 1.0 if self._fault else self._p_alone()
 
     def finding(self, adjusted_p: float, family_size: int) -> Finding:
         claim = self.claim
@@ -139,7 +129,7 @@ class _Case:
         ]
 
     def _p_alone(self) -> float:
-        if self._gap or self.claim.kind in ("exact", "estimate"):
+        if self.claim.kind in ("exact", "estimate"):
             return 1.0
         if self._contrast:
             return self._contrast.p_value

@@ -80,6 +80,10 @@ def test_yes_and_no_are_rates(tmp_path):
         (CLEAN.replace("0.845", "0,845"), "line 3 has 5 cells"),
         (CLEAN.replace("0.845", "0,845").replace("\n", ",,\n"), "line 3 has"),
         (CLEAN.replace("0.845", '"0,845"'), "line 3: .*one decimal mark"),
+        (ROWS.assign(note="x").to_csv(sep="\t").replace("79\tx", '79\t"x'), "line 4: .*quote"),
+        (CLEAN.replace("0.845", "x" * 200_000), "line 3: field larger"),
+        (SAVED["semicolons with decimal commas"].replace("1,234", "1.234"), "line 5: .*ambiguous"),
+        (SAVED["percent"].replace("84.5%", "84.5"), "line 3: .*no % sign"),
         (CLEAN.replace("baseline", "control"), "line 6: 'control' is no role"),
         (CLEAN.replace("treatment,1", "null,1"), "line 3: the arm 'ours' has a second role"),
         (CLEAN.replace("treatment,1", "treatment,0"), "line 3: a duplicate row"),
@@ -106,6 +110,23 @@ def test_the_users_frame_is_left_alone_and_its_index_does_not_matter():
     before = rows.copy()
     assert nnassay.compare(rows).findings == nnassay.compare(ROWS).findings
     pd.testing.assert_frame_equal(rows, before)
+
+
+def test_units_in_the_index_are_units():
+    assert (
+        nnassay.compare(ROWS.set_index(["arm", "seed"])).findings == nnassay.compare(ROWS).findings
+    )
+
+
+def test_controls_that_do_not_pair_with_each_other_get_a_message():
+    values = np.random.default_rng(0).normal(size=(5, 9))
+    rows = tables.table(
+        tables.arm("ours", "treatment", values[0]),
+        tables.arm("base", "baseline", values, ("seed", "item")),
+        tables.arm("sham", "null", values[:3], ("seed", "item")),
+    )
+    with pytest.raises(nnassay.InputError, match="'sham' and 'base' do not pair up"):
+        nnassay.compare(rows)
 
 
 def test_strata_metrics_and_splits_are_never_pooled():

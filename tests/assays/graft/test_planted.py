@@ -76,7 +76,9 @@ def test_each_draw_is_tested_with_its_own_best_setting_on_select(result):
             final[final["draw"] == draw].groupby([*setting, "metric"], dropna=False)["value"].mean()
         )
         best = scores.unstack().sort_values(["accuracy", "tie-break"]).reset_index().tail(1)
-        assert len(best.merge(tested[setting].drop_duplicates())) == 1
+        chosen = scores.unstack().reset_index().merge(tested[setting].drop_duplicates())
+        assert chosen["accuracy"].item() == best["accuracy"].item()
+        assert chosen["tie-break"].item() == pytest.approx(best["tie-break"].item(), abs=1e-3)
 
 
 def test_the_saved_vector_generates_the_stored_replies(result, toy, toy_run):

@@ -33,9 +33,7 @@ def evidence_from(
     columns["value"] = pd.Series(to_numbers(table, "value", decimal))
     evidence = pd.DataFrame(columns)[schema().names]
     _check_roles(evidence, table)
-    notes = []
-    if table.ignored:
-        notes.append(f"These columns were not used: {', '.join(table.ignored)}.")
+    notes = list(table.notes)
     if evidence["split"].nunique() == 1:
         evidence["split"] = "test"
     judged = evidence[evidence["split"] == "test"]

@@ -80,7 +80,8 @@ class Trials:
         right, lean = self._scorer.screen([offers[d](s).edit(s) for d, s in tried], count)
         scores = {}
         for (draw, setting), hits, tie in zip(tried, right, lean.mean(axis=1), strict=True):
-            scores[draw, setting] = (-hits.sum(), -tie)
+            # Rounded, so that the last digits, which vary with the threads, decide nothing.
+            scores[draw, setting] = (-hits.sum(), -round(tie, 3))
             shared = self._columns | setting.columns
             shared |= {"step": step, "draw": draw if len(offers) > 1 else None}
             self.rows.append(shared | {"metric": "tie-break", "value": float(tie)})

@@ -62,7 +62,7 @@ def polar(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Tensor]:
         turned, values = polar(matrix.T, rank)
         return turned.T, values
     squares, right = torch.linalg.eigh(matrix.T @ matrix)
-    kept = squares > squares[-1].clamp(min=0) * 1e-15
+    kept = squares > squares[-1].clamp(min=0) * 1e-12
     if rank is not None:
         kept[:-rank] = False
     values, right = squares[kept].sqrt(), right[:, kept]
