@@ -52,6 +52,19 @@ def test_the_preflight_accepts_the_fast_path(kind, dtype):
     assert checked.no_op_error < (1e-4 if dtype == torch.float32 else 0.3)
 
 
+@pytest.mark.parametrize("kind", tiny.FAST)
+def test_a_model_wide_enough_for_other_kernels_gives_the_same_logits(kind):
+    model = tiny.wrap(tiny.model(kind, hidden_size=256, initializer_range=0.05))
+    with model.running():
+        for name, parameter in model.module.named_parameters():
+            if name.endswith("bias"):
+                parameter.copy_(torch.linspace(-1, 1, len(parameter)))
+        ids = model.pad(PROMPTS)
+        expected = model.module(input_ids=ids).logits
+        torch.testing.assert_close(model.run(input_ids=ids).logits, expected, atol=1e-4, rtol=0)
+        assert preflight(model, PROMPTS, (21, 22)).obstacle is None
+
+
 def test_the_preflight_refuses_a_model_without_keys_and_values():
     model = tiny.wrap(tiny.model("mamba"))
     blocks = list(model.blocks)

@@ -79,7 +79,7 @@ class FastEngine:
                 holder = model.module.get_submodule(parent)
                 stack.enter_context(swapped(holder, {name: self._short_head}))
             ids = torch.full((len(features), 1), model.codec.start, device=model.device)
-            logits = model.module(input_ids=ids, use_cache=False).logits[:, 0]
+            logits = model.run(input_ids=ids, use_cache=False).logits[:, 0]
         return (logits if tokens is None or can_shorten else logits[:, tokens]).float()
 
     def _prefill(self, columns: Tensor) -> None:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
+from nnassay.lm._kernels import quick_linears
 from nnassay.lm._text import Codec, Tokens
 from nnassay.sites import edit, preserved
 
-# A larger batch falls out of the processor's cache, and runs at as little as half the speed.
+# A larger batch is no quicker on a CPU, and needs more padding and more memory.
 _MOST_TOKENS_ON_CPU = 640
 
 
@@ -82,6 +83,11 @@ class LanguageModel:
             yield batch
             start += len(batch)
 
+    def run(self, **inputs: Any) -> Any:
+        """The model's forward pass, with the quickest kernels at hand."""
+        with quick_linears(self.device, self.dtype, self.width):
+            return self.module(**inputs)
+
     def run_blocks(self, last: int, **inputs: Any) -> Tensor:
         """The output of block `last`, without paying for the blocks above it or for the head."""
         final = []
@@ -92,5 +98,5 @@ class LanguageModel:
 
         # The block is its own root here, which spares each call a walk through the whole model.
         with suppress(_Enough), edit(self.blocks[last], {"": stop}):
-            self.module(**inputs)
+            self.run(**inputs)
         return final.pop()
