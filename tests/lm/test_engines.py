@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import tiny
 import torch
@@ -30,10 +32,11 @@ def test_both_engines_give_the_logits_of_a_plain_hook(kind, attention, draft):
     some = torch.tensor([5, 0, 599])
     with model.running():
         fast = FastEngine(model, PROMPTS, [(21, 22, 23), (21, 99), (), (21,)])
-        for layer in range(model.depth):
-            edits = [Edit(layer, vectors[0], True), Edit(layer, vectors[1], False)]
+        for layers, repeats in itertools.product([(0, 0), (1, 1), (2, 2), (2, 0)], [1, 5]):
+            edits = [Edit(layers[0], vectors[0], True), Edit(layers[1], vectors[1], False)]
             rows = [Row(i, draft, edit) for edit in edits for i in (3, 0, 1, 2)]
             expected = torch.cat([alone(model, PROMPTS[r.prompt], draft, r.edit) for r in rows])
+            rows, expected = rows * repeats, expected.repeat(repeats, 1)
             for engine in (fast, PlainEngine(model, PROMPTS)):
                 features = engine.features(rows).flatten(0, 1)
                 for tokens, wanted in ((None, expected), (some, expected[:, some])):

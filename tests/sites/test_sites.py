@@ -173,7 +173,7 @@ def test_a_position_that_one_input_lacks_raises(lengths):
 
 def test_an_edit_that_backward_would_miss_is_refused():
     model = tiny.model("llama").train()
-    model.gradient_checkpointing_enable()
+    model.model.layers[0].gradient_checkpointing = True
     with pytest.raises(InputError, match="checkpointing"):
         edit(model, {"model.layers.0": torch.neg})
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from nnassay.lm._engine import Engine, Row
-from nnassay.lm._fast import FastEngine
+from nnassay.lm._fast import TOKENS_A_PASS, FastEngine
 from nnassay.lm._matching import Status, has_ended, status
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._plain import PlainEngine
@@ -20,8 +20,6 @@ from nnassay.lm._question import Question
 from nnassay.lm._text import Tokens
 
 _TOKENS_TO_END_A_WORD = 3
-# Reading the weights once costs about as much as computing this many tokens.
-_TOKENS_A_PASS = 32
 
 
 class Decoder:
@@ -43,8 +41,8 @@ class Decoder:
     ) -> Iterator[tuple[list[int], Tensor]]:
         """Batches of row indices, with their logits as [row, 1 + draft length, token]."""
         alike = defaultdict(list)
-        for i, row in enumerate(rows):
-            alike[_kind(row)].append(i)
+        for i, kind in enumerate(_kinds(rows)):
+            alike[kind].append(i)
         vocabulary = self.model.codec.vocabulary if tokens is None else len(tokens)
         for (_, length), members in alike.items():
             at_once = max(1, self.model.memory // (16 * vocabulary * (length + 1)))
@@ -91,17 +89,18 @@ class Decoder:
 
     def _evened(self, rows: Sequence[Row]) -> list[Row]:
         """Pads a few short drafts to a longer length, where that is cheaper than another pass."""
-        counts = Counter(_kind(row) for row in rows)
+        kinds = _kinds(rows)
+        counts = Counter(kinds)
         lengths: dict[tuple[int, int], int] = {}
         longer = (-2, 0)
         for layer, length in sorted(counts, reverse=True):
-            if longer[0] != layer or (longer[1] - length) * counts[layer, length] > _TOKENS_A_PASS:
+            if longer[0] != layer or (longer[1] - length) * counts[layer, length] > TOKENS_A_PASS:
                 longer = layer, length
             lengths[layer, length] = longer[1]
         padded = []
-        for row in rows:
+        for row, kind in zip(rows, kinds, strict=True):
             room = self.model.context - len(self.questions[row.prompt].prompt)
-            padding = (self.model.codec.start,) * (min(lengths[_kind(row)], room) - len(row.draft))
+            padding = (self.model.codec.start,) * (min(lengths[kind], room) - len(row.draft))
             padded.append(row._replace(draft=row.draft + padding))
         return padded
 
@@ -150,9 +149,14 @@ def agreed(draft: Tokens, guess: Sequence[int]) -> Tokens:
     return tuple(guess[: end + 1])
 
 
-def _kind(row: Row) -> tuple[int, int]:
-    """Rows of one kind can share a pass."""
-    return row.edit.layer if row.edit else -1, len(row.draft)
+def _kinds(rows: Sequence[Row]) -> list[tuple[int, int]]:
+    """Rows of one kind share a pass: those of one layer, or of all the layers that have few."""
+    layers = [row.edit.layer if row.edit else -1 for row in rows]
+    counts = Counter(layers)
+    return [
+        (layer if counts[layer] > TOKENS_A_PASS // 2 else -1, len(row.draft))
+        for layer, row in zip(layers, rows, strict=True)
+    ]
 
 
 def _even_batches(members: list[int], most: int) -> Iterator[list[int]]:

@@ -1,7 +1,9 @@
 """What the fast path and plain hooks both do: run prompts with their last position edited."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -35,7 +37,7 @@ class Row(NamedTuple):
 
 
 class Engine(Protocol):
-    """The rows of one call have drafts of one length, and edits at one layer or none at all."""
+    """The rows of one call have drafts of one length."""
 
     def batch_size(self, draft_length: int) -> int:
         """How many rows one call may take."""
@@ -47,12 +49,21 @@ class Engine(Protocol):
         """Float32 logits from [n, any] features, over these tokens or over all."""
 
 
-def edited(states: Tensor, rows: Sequence[Row]) -> Tensor:
-    """Each row's edit applied to its state, in [row, width]."""
-    edits = [(row.edit, row.prompt) for row in rows if row.edit]
-    if not edits:
-        return states
-    vectors = torch.stack([e.vector if e.vector.ndim == 1 else e.vector[i] for e, i in edits])
-    replace = torch.tensor([edit.replace for edit, _ in edits], device=states.device)
-    vectors = vectors.to(states)
-    return torch.where(replace[:, None], vectors, states + vectors)
+def changes(rows: Sequence[Row], positions: Tensor) -> dict[int, Callable[[Tensor], Tensor]]:
+    """For each edited layer, what applies its rows' edits in place, each at its own position."""
+    by_layer = defaultdict(list)
+    for i, row in enumerate(rows):
+        if row.edit:
+            by_layer[row.edit.layer].append((i, row.edit, row.prompt))
+
+    def change(layer: int, hidden: Tensor) -> Tensor:
+        own = by_layer[layer]
+        index = torch.tensor([i for i, _, _ in own])
+        where = index, positions[index]
+        vectors = [e.vector if e.vector.ndim == 1 else e.vector[prompt] for _, e, prompt in own]
+        new = torch.stack(vectors).to(hidden)
+        replace = torch.tensor([e.replace for _, e, _ in own], device=hidden.device)
+        hidden[where] = torch.where(replace[:, None], new, hidden[where] + new)
+        return hidden
+
+    return {layer: partial(change, layer) for layer in by_layer}

@@ -13,11 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnassay.lm._engine import Row, edited
+from nnassay.lm._engine import Row, changes
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._stand_ins import PrefixCache, PrefixRecorder, ShortHead, SkippedBlock, swapped
 from nnassay.lm._states import batch_states
 from nnassay.lm._text import Tokens
+
+TOKENS_A_PASS = 32
+"""Reading the weights once costs about as much as computing this many tokens."""
 
 
 class FastEngine:
@@ -58,13 +61,20 @@ class FastEngine:
         return model.batch_size(tokens, extra=keys_and_values)
 
     def features(self, rows: Sequence[Row]) -> Tensor:
-        layer = rows[0].edit.layer if rows[0].edit else self._model.depth - 1
-        states = self._unedited(rows, layer)
-        states[:, 0] = edited(states[:, 0], rows)
-        if layer == self._model.depth - 1:
-            return states
-        with self._starting_from(layer, states):
-            return self._model.run_blocks(self._model.depth - 1, **self._tail_inputs(rows))
+        model, top = self._model, self._model.depth - 1
+        edits = changes(rows, torch.zeros(len(rows), dtype=torch.long))
+        layer = min(edits, default=top)
+        strays = [i for i, row in enumerate(rows) if not self._is_expected(row)]
+        with ExitStack() as stack:
+            # With few rows, one pass through every block beats a pass of its own for the strays.
+            if not strays or len(rows) * (len(rows[0].draft) + 1) > 2 * TOKENS_A_PASS:
+                states = self._unedited(rows, strays, layer)
+                states = edits.pop(layer)(states) if edits else states
+                if layer == top:
+                    return states
+                stack.enter_context(self._starting_from(layer, states))
+            stack.enter_context(model.editing(edits))
+            return model.run_blocks(top, **self._tail_inputs(rows))
 
     def logits(self, features: Tensor, tokens: Tensor | None = None) -> Tensor:
         model = self._model
@@ -111,13 +121,12 @@ class FastEngine:
                 for whole, part in zip(self._prefixes[layer], aligned, strict=True):
                     whole[batch] = part
 
-    def _unedited(self, rows: Sequence[Row], layer: int) -> Tensor:
+    def _unedited(self, rows: Sequence[Row], strays: list[int], layer: int) -> Tensor:
         """[row, 1 + draft length, width] at this layer, before any edit."""
         steps = len(rows[0].draft) + 1
         starts = torch.tensor([self._starts[row.prompt] for row in rows])
         index = (starts[:, None] + torch.arange(steps)).clamp(max=self._starts[-1] - 1)
         states = self._states[layer][index]
-        strays = [i for i, row in enumerate(rows) if not self._is_expected(row)]
         if strays:
             plain = [rows[i]._replace(edit=None) for i in strays]
             places = {row: place for place, row in enumerate(dict.fromkeys(plain))}

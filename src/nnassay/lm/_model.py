@@ -1,7 +1,7 @@
 """A loaded language model, with its chain of blocks found by shape and not by architecture."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -83,6 +83,15 @@ class LanguageModel:
             yield batch
             start += len(batch)
 
+    @contextmanager
+    def editing(self, changes: Mapping[int, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+        """Changes these layers' outputs, for one forward pass."""
+        with ExitStack() as stack:
+            for layer, change in changes.items():
+                # Each block is its own root, which spares a walk through the whole model.
+                stack.enter_context(edit(self.blocks[layer], {"": change}))
+            yield
+
     def run(self, **inputs: Any) -> Any:
         """The model's forward pass, with the quickest kernels at hand."""
         with quick_linears(self.device, self.dtype, self.width):
@@ -96,7 +105,6 @@ class LanguageModel:
             final.append(hidden)
             raise _Enough
 
-        # The block is its own root here, which spares each call a walk through the whole model.
-        with suppress(_Enough), edit(self.blocks[last], {"": stop}):
+        with suppress(_Enough), self.editing({last: stop}):
             self.run(**inputs)
         return final.pop()

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nnassay.lm._engine import Row, edited
+from nnassay.lm._engine import Row, changes
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Tokens
-from nnassay.sites import edit
 
 
 class PlainEngine:
@@ -25,13 +24,8 @@ class PlainEngine:
         model = self._model
         batch = torch.arange(len(rows))
         last = torch.tensor([len(self._prompts[row.prompt]) - 1 for row in rows])
-
-        def change(hidden: Tensor) -> Tensor:
-            hidden[batch, last] = edited(hidden[batch, last], rows)
-            return hidden
-
         ids = model.pad([self._prompts[row.prompt] + row.draft for row in rows])
-        with edit(model.module, {model.sites[rows[0].edit.layer]: change} if rows[0].edit else {}):
+        with model.editing(changes(rows, last)):
             logits = model.module(input_ids=ids, use_cache=False).logits
         return logits[batch[:, None], last[:, None] + torch.arange(len(rows[0].draft) + 1)]
 

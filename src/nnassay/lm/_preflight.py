@@ -42,8 +42,8 @@ def preflight(
     idle = [Edit(layer, own[layer], True) for layer in layers]
     idle.append(Edit(0, torch.zeros(model.width), False))
 
-    def logits(engine: Engine, edit: Edit, tokens: Tensor | None = None) -> Tensor:
-        features = engine.features([Row(i, draft, edit) for i in range(len(prompts))])
+    def logits(engine: Engine, edit: Edit, tokens: Tensor | None = None, start: int = 0) -> Tensor:
+        features = engine.features([Row(i, draft, edit) for i in range(start, len(prompts))])
         return engine.logits(features.flatten(0, 1), tokens)
 
     engine: Engine = PlainEngine(model, prompts)
@@ -52,10 +52,14 @@ def preflight(
         expected = [logits(engine, edit) for edit in real]
         some = torch.arange(0, model.codec.vocabulary, 2, device=model.device)
         try:
-            # Only some prompts expect the draft, so both ways to the unedited states are tried.
-            fast = FastEngine(model, prompts, [draft * (i % 2) for i in range(len(prompts))])
-            errors = [_error(logits(fast, e), want) for e, want in zip(real, expected, strict=True)]
-            worst = max(*errors, _error(logits(fast, real[-1], some), expected[-1][:, some]))
+            # The first prompt does not expect the draft. Passes with it run every block, and
+            # passes without it skip the lower ones.
+            fast = FastEngine(model, prompts, [(), *[draft] * (len(prompts) - 1)])
+            errors = [
+                _error(logits(fast, edit, start=1), wanted[len(draft) + 1 :])
+                for edit, wanted in zip(real, expected, strict=True)
+            ]
+            worst = max(*errors, _error(logits(fast, real[0], some), expected[0][:, some]))
         except Exception as error:  # an architecture that it does not fit can fail in any way
             obstacle = f"it raised {type(error).__name__}: {first_line(error)}"
         else:

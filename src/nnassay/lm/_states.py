@@ -11,7 +11,6 @@ from torch import Tensor
 from nnassay._errors import InputError
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Tokens
-from nnassay.sites import edit
 
 
 def states_at(model: LanguageModel, texts: Sequence[tuple[Tokens, Sequence[int]]]) -> Tensor:
@@ -47,7 +46,6 @@ def batch_states(
         taken[layer] = hidden[index]
         return hidden
 
-    keeps = {site: partial(keep, layer) for layer, site in enumerate(model.sites)}
-    with edit(model.module, keeps):
+    with model.editing({layer: partial(keep, layer) for layer in range(model.depth)}):
         model.run_blocks(model.depth - 1, input_ids=model.pad(sequences), **inputs)
     return taken

@@ -70,7 +70,7 @@ def edit(
     ):
         raise InputError(
             "Gradient checkpointing runs blocks again during backward, without the edit, so the "
-            "gradients would be wrong. Call model.gradient_checkpointing_disable() first."
+            "gradients would be wrong. Switch checkpointing off first."
         )
     return _hooked(model, {key: partial(_edited, key, each) for key, each in edits.items()})
 
