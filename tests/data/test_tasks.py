@@ -40,6 +40,7 @@ SAVED = {
     "half a header.csv": delimited([("Twin", "Input"), *(pair[::-1] for pair in PAIRS)]),
     "title and other header.csv": "Synonyms, March\n" + delimited([("word", "synonym"), *PAIRS]),
     "pandas.json": pd.DataFrame(OBJECTS).to_json(),
+    "decomposed accents.csv": delimited(NAMED).replace("ã", "a\u0303"),
     "objects.json": "\ufeff" + json.dumps(OBJECTS, indent=1),
     "capitals.JSON": json.dumps([{"Input": x, "OUTPUT": y, "id": 1} for x, y in PAIRS]),
     "numbers.json": json.dumps(OBJECTS).replace('"1.50"', "1.50"),

@@ -56,6 +56,12 @@ def test_the_closest_control_is_reported_and_a_leak_is_named():
     assert "leak" in finding.reason and "'intercept'" in finding.reason
 
 
+def test_a_null_that_leads_by_a_sliver_of_the_margin_is_no_leak():
+    sliver = arm("sham", "null", np.eye(100)[:19], ("draw", "item"))
+    assert "leak" in only(ours(60), BASE, sliver, margin=0).reason
+    assert "leak" not in only(ours(60), BASE, sliver).reason
+
+
 def test_the_closest_control_is_the_nearest_and_not_the_noisiest():
     finding = only(ours(100), arm("near", "baseline", rate(50, 100)), draws(*[0] * 12, *[90] * 7))
     assert (finding.verdict, finding.estimate) == ("supported", pytest.approx(0.5))

@@ -1,6 +1,7 @@
 """A task: inputs with their right answers. Built-in ones are files like any user's."""
 
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -110,4 +111,4 @@ def _word(cell: Any, column: str, place: str) -> str:
             f"{place}: the output runs over several lines, which may come from a quote that is "
             "never closed. Keep each answer on one line."
         )
-    return word
+    return unicodedata.normalize("NFC", word)

@@ -107,8 +107,8 @@ class Contrast:
             stratum = self.claim.scope.get("stratum")
             raise InputError(
                 f"The arms '{first}' and '{second}' do not pair up: {error}"
-                f"{f' in the stratum {stratum!r}' if stratum else ''}. Add the missing rows, or "
-                "remove their partners."
+                f"{f' in the stratum {stratum!r}' if stratum else ''}. Check that each "
+                "name is spelled one way, and add the missing rows or remove their partners."
             ) from None
 
     def _p(self, difference: stats.Estimate) -> tuple[float, float]:
@@ -138,10 +138,11 @@ class Contrast:
         return None
 
     def _leaks(self) -> str:
-        """The nulls that beat every baseline, each with its lead."""
+        """The nulls that beat every baseline, by enough to matter beside the margin."""
         leaks = []
         for null in self.claim.nulls:
             gains = [self._minus(null, baseline) for baseline in self.claim.baselines]
-            if gains and all(map(self._is_gain, gains)):
-                leaks.append(f"'{null}' (by {min(abs(gain.value) for gain in gains):.2g})")
+            lead = min((abs(gain.value) for gain in gains), default=0)
+            if lead > self.claim.margin / 2 and gains and all(map(self._is_gain, gains)):
+                leaks.append(f"'{null}' (by {lead:.2g})")
         return " and ".join(leaks)

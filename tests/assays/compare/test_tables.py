@@ -112,6 +112,11 @@ def test_the_users_frame_is_left_alone_and_its_index_does_not_matter():
     pd.testing.assert_frame_equal(rows, before)
 
 
+def test_an_accent_typed_two_ways_is_one_name():
+    rows = ROWS.assign(stratum=["é", "e\u0301"] * 6)
+    assert nnassay.compare(rows).findings == nnassay.compare(ROWS.assign(stratum="é")).findings
+
+
 def test_units_in_the_index_are_units():
     assert (
         nnassay.compare(ROWS.set_index(["arm", "seed"])).findings == nnassay.compare(ROWS).findings

@@ -1,6 +1,7 @@
 """Checks a user's table of results, and makes evidence of it."""
 
 import os
+import unicodedata
 from pathlib import Path
 from typing import Literal
 
@@ -79,7 +80,7 @@ def _labels(table: Table, name: str) -> pd.Series:
 
 def _text(label: object) -> str:
     whole = isinstance(label, float) and label.is_integer()
-    return f"{label:.0f}" if whole else str(label).strip()
+    return f"{label:.0f}" if whole else unicodedata.normalize("NFC", str(label).strip())
 
 
 def _check_roles(evidence: pd.DataFrame, table: Table) -> None:
