@@ -32,16 +32,24 @@ def graft(
     maps: Annotated[
         list[str] | None,
         Option(
-            "--map", help="Search only this map: ridge, procrustes, cca or identity. Repeatable."
+            "--map",
+            metavar="NAME",
+            help="Search only this map: ridge, procrustes, cca or identity. Repeatable.",
         ),
     ] = None,
     donor_layers: Annotated[
         list[int] | None,
-        Option("--donor-layer", help="Search only this donor layer, from 0. Repeatable."),
+        Option(
+            "--donor-layer", metavar="N", help="Search only this donor layer, from 0. Repeatable."
+        ),
     ] = None,
     recipient_layers: Annotated[
         list[int] | None,
-        Option("--recipient-layer", help="Search only this recipient layer, from 0. Repeatable."),
+        Option(
+            "--recipient-layer",
+            metavar="N",
+            help="Search only this recipient layer, from 0. Repeatable.",
+        ),
     ] = None,
     max_select: Annotated[int | None, Option(help="Most items to select on. [default: 50]")] = None,
     max_test: Annotated[int | None, Option(help="Most items to test on. [default: 100]")] = None,

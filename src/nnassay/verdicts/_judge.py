@@ -101,9 +101,9 @@ class _Case:
 
     def finding(self, adjusted_p: float, family_size: int) -> Finding:
         claim = self.claim
-        if self._gap:
+        if self._gap or (self._fault and claim.kind == "estimate"):
             verdict = None if claim.kind == "estimate" else Verdict.INVALID
-            return finding_for(claim, verdict, f"nothing can be said, because {self._gap}")
+            return finding_for(claim, verdict, f"nothing can be said, because {self._fault}")
         if claim.kind == "estimate":
             return _single.estimate(claim, self._samples)
         if self._contrast:

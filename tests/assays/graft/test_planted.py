@@ -146,6 +146,7 @@ def test_a_donor_without_the_skill_is_invalid(toy, spoil):
     result = graft((donor, toy[1]), toy)
     assert verdicts(result)["transfers"] == "invalid" and "donor" in result.findings[0].reason
     assert verdicts(result)["own-vector-works"] == "supported"
+    assert result.findings[2].estimate is None
 
 
 def test_plain_hooks_give_the_same_rows_and_the_result_says_so(result, toy_files):

@@ -79,6 +79,7 @@ def claims_for(
             arm=arms.GRAFT.name,
             reference=arms.OWN_VECTOR.name,
             baselines=(arms.ZERO_SHOT.name,),
+            preflights=(donor_has_skill,),
             **on_test,
         ),
     ]
