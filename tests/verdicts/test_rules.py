@@ -70,7 +70,10 @@ def test_the_closest_control_is_the_nearest_and_not_the_noisiest():
 def test_refuting_is_corrected_for_the_number_of_controls():
     nulls = [arm(f"null {i}", "null", rate(0, 100)) for i in range(9)]
     assert only(ours(4), BASE).verdict == "refuted"
-    assert only(ours(4), BASE, *nulls).verdict == "inconclusive"
+    corrected = only(ours(4), BASE, *nulls)
+    assert corrected.verdict == "inconclusive"
+    # Wilson's bound at 0.025 / 10 needs (2.807 * 0.3 / 0.06) ** 2 = 197 items in all.
+    assert 97 <= int(corrected.reason.split("about ")[1].split()[0]) <= 107
 
 
 @pytest.mark.parametrize(

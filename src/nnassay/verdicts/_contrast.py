@@ -72,7 +72,10 @@ class Contrast:
         elif closest.variance_at is None:
             reason = f"{gap}, with {closest.method}: add seeds, or give a row for each item"
         elif unbeaten:
-            reason = f"{gap}, which leaves {margin} unsettled; {more_needed(closest, self._bar)}"
+            # Each way of settling it has its own correction.
+            ahead = self._sign * closest.value > claim.margin
+            more = more_needed(closest, self._bar, family_size if ahead else len(tests))
+            reason = f"{gap}, which leaves {margin} unsettled; {more}"
         elif luck := self._luck():
             reason = f"{gap}, but {luck}"
         elif adjusted_p > stats.TAIL:

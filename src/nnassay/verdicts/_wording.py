@@ -38,7 +38,7 @@ def finding_for(
     )
 
 
-def more_needed(estimate: stats.Estimate, bar: float, family_size: int = 1) -> str:
+def more_needed(estimate: stats.Estimate, bar: float, corrected_for: int) -> str:
     """How many more units would move the interval off `bar`, if mean and spread stayed put."""
     assert estimate.variance_at is not None
     edge = min(max(bar, estimate.limits[0]), estimate.limits[1]) if estimate.limits else bar
@@ -46,7 +46,7 @@ def more_needed(estimate: stats.Estimate, bar: float, family_size: int = 1) -> s
     total = estimate.n + 1
     while total <= 1000 * estimate.n:
         df = estimate.df * (total - 1) / (estimate.n - 1)
-        critical = special.stdtrit(df, 1 - stats.TAIL / family_size)
+        critical = special.stdtrit(df, 1 - stats.TAIL / corrected_for)
         if abs(estimate.value - bar) > critical * math.sqrt(variance / total):
             more = total - estimate.n
             return f"about {more} more {estimate.unit}{'s' * (more > 1)} would settle it"
