@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nnassay.lm._engine import Row, changes
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._stand_ins import PrefixCache, PrefixRecorder, ShortHead, SkippedBlock, swapped
-from nnassay.lm._states import batch_states
+from nnassay.lm._states import batch_states, batched
 from nnassay.lm._text import Tokens
 
 TOKENS_A_PASS = 32
@@ -95,19 +95,14 @@ class FastEngine:
     def _prefill(self, columns: Tensor) -> None:
         """`columns` holds the position that each place of a right-aligned prefix takes."""
         model = self._model
-        sequences = [p + draft for p, draft in zip(self._prompts, self._expected, strict=True)]
-        for batch in model.batches([len(each) for each in sequences]):
-            where = [
-                (b, position)
-                for b, i in enumerate(batch)
-                for position in range(len(self._prompts[i]) - 1, len(sequences[i]))
-            ]
-            rows = [row for i in batch for row in range(self._starts[i], self._starts[i + 1])]
+        texts = [
+            (prompt + draft, range(len(prompt) - 1, len(prompt + draft)))
+            for prompt, draft in zip(self._prompts, self._expected, strict=True)
+        ]
+        for batch, rows in batched(model, texts):
             recorder = PrefixRecorder()
             inputs = {self._cache_argument: recorder, "use_cache": True}
-            self._states[:, rows] = batch_states(
-                model, [sequences[i] for i in batch], where, **inputs
-            )
+            self._states[:, rows] = batch_states(model, [texts[i] for i in batch], **inputs)
             if len(recorder.seen) < model.depth:
                 raise NotImplementedError("some blocks keep a state other than keys and values")
             for layer, made in recorder.seen.items():
@@ -115,9 +110,7 @@ class FastEngine:
                     each.take_along_dim(columns[batch, None, :, None], dim=2) for each in made
                 ]
                 if layer not in self._prefixes:
-                    self._prefixes[layer] = [
-                        a.new_empty(len(sequences), *a.shape[1:]) for a in aligned
-                    ]
+                    self._prefixes[layer] = [a.new_empty(len(texts), *a.shape[1:]) for a in aligned]
                 for whole, part in zip(self._prefixes[layer], aligned, strict=True):
                     whole[batch] = part
 

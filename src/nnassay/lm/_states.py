@@ -1,6 +1,6 @@
 """Every layer's state at chosen positions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -12,26 +12,30 @@ from nnassay._errors import InputError
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Tokens
 
+Texts = Sequence[tuple[Tokens, Sequence[int]]]
+"""Token ids, each with the positions to take a row at."""
 
-def states_at(model: LanguageModel, texts: Sequence[tuple[Tokens, Sequence[int]]]) -> Tensor:
+
+def states_at(model: LanguageModel, texts: Texts) -> Tensor:
     """Float32 states on the CPU, as [layer, row, width], with a row for each position given."""
-    starts = [0, *accumulate(len(positions) for _, positions in texts)]
-    states = torch.empty(model.depth, starts[-1], model.width)
-    for batch in model.batches([len(ids) for ids, _ in texts]):
-        rows = [row for i in batch for row in range(starts[i], starts[i + 1])]
-        where = [(b, position) for b, i in enumerate(batch) for position in texts[i][1]]
-        taken = batch_states(model, [texts[i][0] for i in batch], where, use_cache=False)
+    states = torch.empty(model.depth, sum(len(positions) for _, positions in texts), model.width)
+    for batch, rows in batched(model, texts):
+        taken = batch_states(model, [texts[i] for i in batch], use_cache=False)
         states[:, rows] = taken.float().cpu()
     return states
 
 
-def batch_states(
-    model: LanguageModel,
-    sequences: Sequence[Tokens],
-    where: Sequence[tuple[int, int]],
-    **inputs: Any,
-) -> Tensor:
-    """[layer, row, width] from one forward pass, with a row for each (sequence, position)."""
+def batched(model: LanguageModel, texts: Texts) -> Iterator[tuple[list[int], list[int]]]:
+    """Each batch's texts, and where its rows belong among those of all the texts."""
+    starts = [0, *accumulate(len(positions) for _, positions in texts)]
+    for batch in model.batches([len(ids) for ids, _ in texts]):
+        yield batch, [row for i in batch for row in range(starts[i], starts[i + 1])]
+
+
+def batch_states(model: LanguageModel, texts: Texts, **inputs: Any) -> Tensor:
+    """[layer, row, width] from one forward pass."""
+    sequences = [ids for ids, _ in texts]
+    where = [(i, position) for i, (_, positions) in enumerate(texts) for position in positions]
     index = tuple(torch.tensor(where, dtype=torch.long).reshape(-1, 2).T)
     taken = torch.empty(
         model.depth, len(where), model.width, dtype=model.dtype, device=model.device

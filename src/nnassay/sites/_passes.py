@@ -38,15 +38,13 @@ class Passes:
         length = 0 if fed is None else self.cached + fed.shape[1]
         # Generation without a cache says use_cache=False. A prompt that merely starts like the
         # one before it is a prompt of its own.
-        is_refed = fed is not None and kwargs.get("use_cache") is False
-        if length == self._length + 1 and (self.cached or self._extends(fed if is_refed else None)):
+        whole = fed if kwargs.get("use_cache") is False else None
+        if length == self._length + 1 and (self.cached or self._extends(whole)):
             self._grown += 1
         else:
             self.sequences += 1
-            self._grown, self._prompt = (
-                0,
-                fed.detach().clone() if fed is not None and is_refed else None,
-            )
+            self._grown = 0
+            self._prompt = None if whole is None else whole.detach().clone()
         self._length = length
 
     def end(self, *_: Any) -> None:
