@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.stats import ttest_1samp
 from tables import arm, rate, table
 
 import nnassay
@@ -151,6 +152,35 @@ def judged(rows, *claims):
 )
 def test_the_other_kinds_of_claim(claim, verdict):
     assert judged(ours(60), claim)[0].verdict == verdict
+
+
+def test_the_log_scale_gives_the_geometric_mean_and_its_t_interval():
+    norms = np.array([2e-9, 8e-9, 5e-8, 1e-8])
+    shared = {"name": "claim", "arm": "ours", "metric": "norm", "units": ("seed",)}
+    claim = Claim(kind="threshold", margin=1e-7, scale="log", **shared)
+    rows = arm("ours", "treatment", norms, ("seed",), metric="norm", draw=None)
+    (finding,) = judge([claim], rows).findings
+    ends = np.exp(ttest_1samp(np.log(norms), 0).confidence_interval())
+    assert finding.verdict == "refuted"
+    assert (finding.low, finding.high) == pytest.approx(ends)
+    assert finding.figures == f"9.46e-09 [{ends[0]:.3g}, {ends[1]:.3g}]"
+    assert judge([claim], rows.assign(value=[0, 1, 2, 3])).findings[0].verdict == "invalid"
+
+
+@pytest.mark.parametrize(
+    ("values", "notes", "verdict", "reason"),
+    [
+        ([0.5, 3], ["fine", "too far"], "refuted", "Too far."),
+        ([0.5, None], ["fine", "a kink"], "inconclusive", "A kink."),
+        ([3, None], ["too far", "a kink"], "refuted", "Too far."),
+        ([0.5, None], ["fine", None], "invalid", "is not a finite number."),
+    ],
+)
+def test_an_exact_check_is_explained_by_its_rows(values, notes, verdict, reason):
+    rows = arm("ours", "treatment", values, metric="error", note=notes, seed=None, draw=None)
+    claim = Claim(name="claim", kind="exact", arm="ours", metric="error", margin=1)
+    (finding,) = judge([claim], rows).findings
+    assert finding.verdict == verdict and finding.reason.endswith(reason)
 
 
 def test_a_failed_preflight_is_invalid_and_not_refuted():

@@ -11,12 +11,15 @@ class Claim(BaseModel):
     Attributes:
         kind: A `contrast` holds when `arm` beats every baseline and null by `margin`. A
             `threshold` holds when the arm's mean is past `margin`. An `exact` check holds when
-            no value is further than `margin` from zero. An `estimate` has no verdict: it is
-            the arm's mean or, given a `reference`, its share of the reference's gain over the
-            first baseline.
+            no value is further than `margin` from zero; a row's `note`, if it has one, is the
+            finding's reason, and a row with a note and no value could not be checked. An
+            `estimate` has no verdict: it is the arm's mean or, given a `reference`, its share of
+            the reference's gain over the first baseline.
         where: What tells this claim from others of its name, as the finding shows it.
         scope: The column values that pick the claim's rows.
         direction: The side on which the arm is claimed to lie.
+        scale: `log` judges a threshold or an estimate on the geometric mean, as norms and
+            their ratios need.
         units: The columns that count as replication, outermost first.
         primary: Whether the claim is in its family for Holm's correction, or is exploratory.
         preflights: Claims that must be supported for this one to be valid.
@@ -37,6 +40,7 @@ class Claim(BaseModel):
     reference: str | None = None
     margin: float = 0.0
     direction: Literal["above", "below"] = "above"
+    scale: Literal["linear", "log"] = "linear"
     units: tuple[str, ...] = ("seed", "item")
     primary: bool = True
     preflights: tuple["Claim", ...] = ()

@@ -64,5 +64,7 @@ def with_interval(estimate: float | None, low: float | None, high: float | None)
     if low is None or high is None or low != low:
         return f"{estimate:z.3g}"
     digits = next((d for d in range(2, 7) if high - low >= 2 * 10**-d), None)
+    if low > 0 and high > 1.5 * low and not 0.001 <= estimate < 1000:
+        return f"{estimate:.3g} [{low:.3g}, {high:.3g}]"
     form = "z.6g" if digits is None or abs(estimate) >= 1e6 else f"z.{digits}f"
     return f"{estimate:{form}} [{low:{form}}, {high:{form}}]"

@@ -37,7 +37,8 @@ class Judgement:
         frames = []
         for claim in {_key(claim): claim for claim in self.claims}.values():
             rows = matching(self.evidence, claim.scope | {"metric": claim.metric})
-            frames.append(estimate_by(rows, [*claim.scope, "metric", "arm", "role"], claim.units))
+            by = [*claim.scope, "metric", "arm", "role"]
+            frames.append(estimate_by(rows, by, claim.units, claim.scale))
         return pd.concat(frames, ignore_index=True)
 
 
@@ -65,7 +66,7 @@ def judge(claims: Sequence[Claim], evidence: pd.DataFrame) -> Judgement:
 
 
 def _key(claim: Claim) -> tuple[object, ...]:
-    return tuple(claim.scope.items()), claim.metric, claim.units
+    return tuple(claim.scope.items()), claim.metric, claim.units, claim.scale
 
 
 class _Samples:
@@ -75,11 +76,15 @@ class _Samples:
         self._evidence = evidence
         self._made: dict[tuple[object, ...], dict[str, stats.Sample]] = {}
 
+    def rows(self, claim: Claim) -> pd.DataFrame:
+        return matching(self._evidence, claim.scope | {"metric": claim.metric})
+
     def of(self, claim: Claim) -> dict[str, stats.Sample]:
         if _key(claim) not in self._made:
-            rows = matching(self._evidence, claim.scope | {"metric": claim.metric})
-            arms = rows.groupby("arm", sort=False)
-            self._made[_key(claim)] = {arm: sample_of(own, claim.units) for arm, own in arms}
+            self._made[_key(claim)] = {
+                arm: sample_of(own, claim.units, claim.scale)
+                for arm, own in self.rows(claim).groupby("arm", sort=False)
+            }
         return self._made[_key(claim)]
 
 
@@ -88,7 +93,9 @@ class _Case:
 
     def __init__(self, claim: Claim, samples: _Samples) -> None:
         self.claim = claim
-        self._samples = samples.of(claim)
+        exact = claim.kind == "exact"
+        self._rows = matching(samples.rows(claim), {"arm": claim.arm}) if exact else pd.DataFrame()
+        self._samples = {} if exact else samples.of(claim)
         self._gap = self._unusable_rows()
         self._contrast = Contrast(claim, self._samples) if claim.kind == "contrast" else None
         self._fault = self._gap or self._failed_preflight(samples)
@@ -111,7 +118,7 @@ class _Case:
         elif claim.kind == "threshold":
             found = _single.threshold(claim, self._samples[claim.arm], adjusted_p, family_size)
         else:
-            found = _single.exact(claim, self._samples[claim.arm])
+            found = _single.exact(claim, self._rows)
         if self._fault:
             reason = f"The run cannot test this claim, because {self._fault}."
             return replace(found, verdict=Verdict.INVALID, reason=reason)
@@ -136,11 +143,16 @@ class _Case:
         return _single.threshold_p(self.claim, self._samples[self.claim.arm])
 
     def _unusable_rows(self) -> str | None:
+        values = {arm: sample.values for arm, sample in self._samples.items()}
+        if len(rows := self._rows):
+            explained = rows["value"].isna() & (rows["note"].notna() if "note" in rows else False)
+            values[self.claim.arm] = rows["value"][~explained].to_numpy(dtype=float)
+        number = "finite number above 0" if self.claim.scale == "log" else "finite number"
         for arm in self.claim.arms:
-            if arm not in self._samples:
+            if arm not in values:
                 return f"the evidence has no {self.claim.metric} rows of '{arm}'"
-            if not np.isfinite(self._samples[arm].values).all():
-                return f"a {self.claim.metric} value of '{arm}' is not a finite number"
+            if not np.isfinite(values[arm]).all():
+                return f"a {self.claim.metric} value of '{arm}' is not a {number}"
         return None
 
     def _failed_preflight(self, samples: _Samples) -> str | None:

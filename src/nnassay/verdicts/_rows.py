@@ -1,5 +1,6 @@
 """Picks a claim's rows out of the evidence, and estimates groups of rows."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -18,24 +19,43 @@ def matching(rows: pd.DataFrame, scope: Mapping[str, object]) -> pd.DataFrame:
     return rows[keep]
 
 
-def sample_of(rows: pd.DataFrame, units: Sequence[str]) -> stats.Sample:
+def sample_of(rows: pd.DataFrame, units: Sequence[str], scale: str = "linear") -> stats.Sample:
     """One arm's rows as a sample. A unit that the arm leaves blank is no unit of it."""
     labelled = [unit for unit in (*units, stats.DRAW) if rows[unit].notna().all()]
-    return stats.Sample(
-        rows["value"].to_numpy(dtype=float), {unit: pd.Index(rows[unit]) for unit in labelled}
-    )
+    values = rows["value"].to_numpy(dtype=float)
+    if scale == "log":
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = np.log(values)
+    return stats.Sample(values, {unit: pd.Index(rows[unit]) for unit in labelled})
+
+
+def unscaled(mean: stats.Estimate, scale: str) -> tuple[float, float | None, float | None]:
+    """The estimate and its interval in the rows' own units."""
+    low, high = mean.interval
+    if scale == "linear":
+        return mean.value, low, high
+    # Two seeds that lie far apart can put an end past what a float holds.
+    low, high = (None if end is None else math.exp(min(end, 700)) for end in (low, high))
+    return math.exp(mean.value), low, high
+
+
+def method_of(mean: stats.Estimate, scale: str) -> str:
+    return mean.method + (", on the log scale" if scale == "log" else "")
 
 
 def estimate_by(
-    rows: pd.DataFrame, by: Sequence[str], units: Sequence[str] = ("seed", "item")
+    rows: pd.DataFrame,
+    by: Sequence[str],
+    units: Sequence[str] = ("seed", "item"),
+    scale: str = "linear",
 ) -> pd.DataFrame:
     """Each group's mean with its interval, in order of appearance: what figures are drawn from."""
     records = []
     for labels, group in rows.groupby(list(by), sort=False, dropna=False):
-        sample = sample_of(group, units)
+        sample = sample_of(group, units, scale)
         if np.isfinite(sample.values).all():
             mean = stats.mean(sample)
-            records.append((*labels, mean.value, *mean.interval, mean.n, mean.method))
+            records.append((*labels, *unscaled(mean, scale), mean.n, method_of(mean, scale)))
         else:
             records.append((*labels, None, None, None, 0, "undefined, as a value is not finite"))
     frame = pd.DataFrame(records, columns=[*by, *ESTIMATE_COLUMNS])

@@ -1,44 +1,52 @@
 """Judges the claims that need no controls: thresholds, exact checks and plain estimates."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
+import pandas as pd
 
 from nnassay import stats
 from nnassay.verdicts._claim import Claim
 from nnassay.verdicts._finding import Finding, Verdict, with_interval
+from nnassay.verdicts._rows import unscaled
 from nnassay.verdicts._wording import finding_for, more_needed, p_for
 
 
 def threshold_p(claim: Claim, sample: stats.Sample) -> float:
     """The p-value of a threshold claim, before correction."""
-    return p_for(claim, stats.mean(sample), claim.margin)[0]
+    return p_for(claim, stats.mean(sample), _bar(claim))[0]
 
 
 def threshold(claim: Claim, sample: stats.Sample, adjusted_p: float, family_size: int) -> Finding:
     """Whether the arm's mean lies on the claimed side of the threshold."""
     mean = stats.mean(sample)
-    level = f"'{claim.arm}' is at {with_interval(mean.value, *mean.interval)}"
+    level = f"'{claim.arm}' is at {with_interval(*unscaled(mean, claim.scale))}"
     side = f"{claim.direction} the threshold of {claim.margin:g}"
     if adjusted_p <= stats.TAIL:
         return finding_for(claim, Verdict.SUPPORTED, f"{level}, which is {side}", mean)
-    if p_for(claim, mean, claim.margin)[1] <= stats.TAIL:
+    if p_for(claim, mean, _bar(claim))[1] <= stats.TAIL:
         return finding_for(claim, Verdict.REFUTED, f"{level}, which is not {side}", mean)
-    why = more_needed(mean, claim.margin, family_size) if mean.variance_at else mean.method
+    why = more_needed(mean, _bar(claim), family_size) if mean.variance_at else mean.method
     reason = f"{level}, which may or may not be {side}; {why}"
     return finding_for(claim, Verdict.INCONCLUSIVE, reason, mean)
 
 
-def exact(claim: Claim, sample: stats.Sample) -> Finding:
+def exact(claim: Claim, rows: pd.DataFrame) -> Finding:
     """Whether every value is zero to within the tolerance."""
-    worst = float(np.abs(sample.values).max())
-    holds = worst <= claim.margin
-    reason = (
-        f"the largest {claim.metric} of '{claim.arm}' is {worst:.3g}, "
-        f"{'within' if holds else 'past'} the tolerance of {claim.margin:.3g}"
-    )
-    largest = stats.Estimate(worst, len(sample.values), "row", "exact check")
+    sizes = rows["value"].abs()
+    notes = rows.get("note", pd.Series(None, rows.index, dtype=object))
+    worst = float(sizes.max())
+    holds = not worst > claim.margin
+    if holds and sizes.hasnans:
+        return finding_for(claim, Verdict.INCONCLUSIVE, notes[sizes.isna()].iloc[0])
+    reason = notes[sizes.idxmax()]
+    if pd.isna(reason):
+        reason = (
+            f"the largest {claim.metric} of '{claim.arm}' is {worst:.3g}, "
+            f"{'within' if holds else 'past'} the tolerance of {claim.margin:.3g}"
+        )
+    largest = stats.Estimate(worst, len(rows), "row", "exact check")
     return finding_for(claim, Verdict.SUPPORTED if holds else Verdict.REFUTED, reason, largest)
 
 
@@ -47,7 +55,7 @@ def estimate(claim: Claim, samples: Mapping[str, stats.Sample]) -> Finding:
     arm = samples[claim.arm]
     if claim.reference is None:
         mean = stats.mean(arm)
-        reason = f"'{claim.arm}' is at {with_interval(mean.value, *mean.interval)}"
+        reason = f"'{claim.arm}' is at {with_interval(*unscaled(mean, claim.scale))}"
         return finding_for(claim, None, reason, mean)
     baseline, unit = claim.baselines[0], next(iter(arm.means), "item")
     share = stats.share_of_gain(arm, samples[claim.reference], samples[baseline], unit)
@@ -65,3 +73,7 @@ def estimate(claim: Claim, samples: Mapping[str, stats.Sample]) -> Finding:
         n=len(arm.means[unit]),
         method=f"percentile bootstrap over {unit}s",
     )
+
+
+def _bar(claim: Claim) -> float:
+    return math.log(claim.margin) if claim.scale == "log" else claim.margin

@@ -7,6 +7,7 @@ from scipy import special
 from nnassay import stats
 from nnassay.verdicts._claim import Claim
 from nnassay.verdicts._finding import Finding, Verdict
+from nnassay.verdicts._rows import method_of, unscaled
 
 
 def p_for(claim: Claim, estimate: stats.Estimate, bar: float) -> tuple[float, float]:
@@ -24,16 +25,16 @@ def finding_for(
     sentence = f"{reason[0].upper()}{reason[1:]}."
     if estimate is None:
         return Finding(claim.name, claim.where, verdict, None, None, None, 0, "none", sentence)
-    low, high = estimate.interval
+    value, low, high = unscaled(estimate, claim.scale)
     return Finding(
         claim=claim.name,
         where=claim.where,
         verdict=verdict,
-        estimate=estimate.value,
+        estimate=value,
         low=low,
         high=high,
         n=estimate.n,
-        method=estimate.method,
+        method=method_of(estimate, claim.scale),
         reason=sentence,
     )
 
