@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nnassay._catalog import load
     from nnassay._errors import InputError
-    from nnassay.assays._catalog import load
     from nnassay.assays.compare import compare
     from nnassay.assays.graft import graft
     from nnassay.runs import Result
@@ -37,7 +37,7 @@ _HOMES = {
     "compare": "assays.compare",
     "edit": "sites",
     "graft": "assays.graft",
-    "load": "assays._catalog",
+    "load": "_catalog",
 }
 
 

@@ -19,7 +19,7 @@ def report(
     Example:
       nnassay report runs/first
     """
-    from nnassay.assays._catalog import rebuild
+    from nnassay._catalog import rebuild
     from nnassay.runs import RunFolder
 
     if require:

@@ -1,6 +1,5 @@
 """Loads a causal language model from the hub or a folder, or takes the user's own."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from nnassay._errors import InputError, first_line
 from nnassay._seeds import digest
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Codec
-from nnassay.sites import unwrap
+from nnassay.sites import tensors_hash, unwrap, usable_device
 
 ModelSource = str | os.PathLike[str] | tuple[torch.nn.Module, Any]
 
@@ -68,14 +67,9 @@ class Source:
 
     def hashes(self, model: LanguageModel) -> dict[str, str]:
         """What tells this model from another under the same name."""
-        weights = hashlib.sha256()
-        for name, tensor in model.module.state_dict().items():
-            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                weights.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-                weights.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         config = {k: str(v) for k, v in self.config.to_diff_dict().items() if k not in _INCIDENTAL}
         return {
-            "weights": weights.hexdigest(),
+            "weights": tensors_hash(model.module.state_dict()),
             "architecture": digest(config),
             "tokenizer": digest(self.tokenizer.get_vocab(), self.codec.start),
         }
@@ -106,7 +100,7 @@ def source_of(model: ModelSource, role: str, device: str | None, dtype: str | No
         role: Names a model that was given as a module and has no name of its own.
     """
     if isinstance(model, str | os.PathLike):
-        return _named(os.fspath(model), _usable_device(device), dtype or "float32")
+        return _named(os.fspath(model), usable_device(device), dtype or "float32")
     if not (isinstance(model, tuple | list) and len(model) == 2 and callable(model[1])):
         raise InputError(
             f"The {role} must be a name, a folder or a (model, tokenizer) pair, "
@@ -197,15 +191,3 @@ def _check_causal(name: str, config: Any) -> None:
         f"{name} ({kind}) is {fault}. Use a causal (decoder-only) language model, "
         "such as openai-community/gpt2."
     )
-
-
-def _usable_device(device: str | None) -> str:
-    if device is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(
-            f"Cannot use the device '{device}': {first_line(error)}. Try --device cpu."
-        ) from None
-    return device

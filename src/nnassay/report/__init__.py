@@ -1,11 +1,20 @@
 """Draws what `judge` found: figures, tables and one HTML page. It computes nothing."""
 
+from nnassay.report._bars import Bars
+from nnassay.report._curves import Curves
 from nnassay.report._files import report_files
+from nnassay.report._heat import Heat
 from nnassay.report._html import html
+from nnassay.report._intervals import Intervals
 from nnassay.report._page import Figure, Page, Table, paged
-from nnassay.report._panels import Bars, Curves, Heat, Intervals
+from nnassay.report._style import COLOURS, MARKERS, SHADES, SHAPES, VERDICT_COLOURS, wrapped
 
 __all__ = [
+    "COLOURS",
+    "MARKERS",
+    "SHADES",
+    "SHAPES",
+    "VERDICT_COLOURS",
     "Bars",
     "Curves",
     "Figure",
@@ -16,4 +25,5 @@ __all__ = [
     "html",
     "paged",
     "report_files",
+    "wrapped",
 ]

@@ -2,10 +2,13 @@
 
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnassay.report._page import Figure
-from nnassay.report._panels import wrapped
+from nnassay.report._style import wrapped
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 COLUMN_INCHES = 3.4
 DPI = 200
@@ -58,6 +61,7 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
         for i, (panel, title) in enumerate(zip(figure.panels, titles, strict=True)):
             axes = canvas.add_subplot(grid[i])
             panel.draw(axes)
+            _spell_out_powers(axes)
             axes.set_title(title)
             handles, labels = axes.get_legend_handles_labels()
             legend |= dict(zip(labels, handles, strict=True))
@@ -72,3 +76,13 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
             canvas.savefig(buffer, format=form, dpi=DPI, metadata=undated)
             files.append(buffer.getvalue())
     return files
+
+
+def _spell_out_powers(axes: "Axes") -> None:
+    """Matplotlib labels a log axis in mathtext, which is off."""
+    from matplotlib import ticker
+
+    for axis in (axes.xaxis, axes.yaxis):
+        if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
+            axis.set_major_formatter(lambda value, _: f"{value:g}".replace("e+", "e"))
+            axis.set_minor_formatter(ticker.NullFormatter())

@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from nnassay.assays.graft import _fit, _held_out, _select
 from nnassay.assays.graft._arms import SCHEMA
 from nnassay.assays.graft._bench import Bench
@@ -18,7 +16,7 @@ from nnassay.assays.graft._plan import plan
 from nnassay.assays.graft._prompts import TaskPrompts
 from nnassay.lm import TOLERANCES, ModelSource
 from nnassay.runs import Job, Needs, Output, Result, run
-from nnassay.sites import preserved
+from nnassay.sites import SharesCores, preserved
 
 _JOBS: dict[str, Callable[[Bench, Job, Needs], Output]] = {
     "bank": _fit.bank,
@@ -34,15 +32,12 @@ _JOBS: dict[str, Callable[[Bench, Job, Needs], Output]] = {
 
 
 @dataclass(frozen=True)
-class _Measure:
+class _Measure(SharesCores):
     bench: Bench
 
     def __call__(self, job: Job, needs: Needs) -> Output:
         with self.bench.model(job.params["model"]).running():
             return _JOBS[job.params["do"]](self.bench, job, needs)
-
-    def share_machine(self, workers: int) -> None:
-        torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
 
 def run_grafts(
