@@ -5,8 +5,11 @@ from nnassay.data._split import Split, split_task
 from nnassay.data._table import Table, read_table, table_of
 from nnassay.data._task import Item, Task, TaskSource, bank_prose, bank_tasks, load_task
 from nnassay.data._text import read_text
+from nnassay.data.sets import DataSet, Examples, data_set_of, load_data_set
 
 __all__ = [
+    "DataSet",
+    "Examples",
     "Item",
     "Split",
     "Table",
@@ -14,6 +17,8 @@ __all__ = [
     "TaskSource",
     "bank_prose",
     "bank_tasks",
+    "data_set_of",
+    "load_data_set",
     "load_task",
     "read_table",
     "read_text",
