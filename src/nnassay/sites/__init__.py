@@ -3,7 +3,7 @@
 from nnassay.sites._devices import SharesCores, usable_device
 from nnassay.sites._hash import tensors_hash
 from nnassay.sites._hooks import capture, edit
-from nnassay.sites._paths import unwrap
+from nnassay.sites._paths import find_module, unwrap, wrappers
 from nnassay.sites._site import Site
 from nnassay.sites._state import preserved
 
@@ -12,8 +12,10 @@ __all__ = [
     "Site",
     "capture",
     "edit",
+    "find_module",
     "preserved",
     "tensors_hash",
     "unwrap",
     "usable_device",
+    "wrappers",
 ]
