@@ -14,9 +14,10 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from nnassay._errors import InputError, RunError, first_line
+from nnassay._errors import InputError
 from nnassay.evidence import to_table
-from nnassay.runs._job import Artifact, Job, Output
+from nnassay.runs._files import write_whole
+from nnassay.runs._job import Artifact, Checkpoint, Job, Output
 from nnassay.runs._manifest import FORMAT, Manifest
 from nnassay.verdicts import Claim
 
@@ -119,6 +120,9 @@ class RunFolder:
     def artifact(self, job: Job) -> Artifact:
         return Artifact(self.path / self._artifact_name(job))
 
+    def checkpoint(self, job: Job) -> Checkpoint:
+        return Checkpoint(self.path / ".scratch" / f"{job.key}.checkpoint")
+
     def has_artifact(self, job: Job) -> bool:
         try:
             return self.artifact(job).facts is not None
@@ -137,6 +141,7 @@ class RunFolder:
         if output.arrays or output.facts:
             self.write(self._artifact_name(job), output.write_artifact)
         self.write_rows(job.key, to_table(output.rows, schema))
+        self.checkpoint(job).discard()
 
     def write_rows(self, key: str, table: pa.Table) -> None:
         self.write(f"evidence/{key}.parquet", lambda path: pq.write_table(table, path))
@@ -149,21 +154,7 @@ class RunFolder:
         self.write(name, lambda path: path.write_bytes(content))
 
     def write(self, name: str, fill: Callable[[Path], object]) -> None:
-        """Fills a dot-file, which readers pass over, and renames it into place."""
-        target = self.path / name
-        part = target.with_name(f".{target.name}.part")
-        try:
-            target.parent.mkdir(exist_ok=True)
-            fill(part)
-            with part.open("r+b") as written:
-                os.fsync(written.fileno())
-            part.replace(target)
-        except (OSError, SafetensorError) as error:
-            part.unlink(missing_ok=True)
-            raise RunError(
-                f"Cannot write {target}: {first_line(error)}. Make room and run the same command "
-                "again; finished jobs are kept."
-            ) from None
+        write_whole(self.path / name, fill)
 
     def _artifact_name(self, job: Job) -> str:
         return f"{'artifacts' if job.keep else '.scratch'}/{job.key}.safetensors"

@@ -10,7 +10,40 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
+
+from nnassay.runs._files import write_whole
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a long job keeps its work so far. With no path, as in a run with no folder, it is idle.
+
+    A job saves an `Output` as often as it likes, and starts from `load()` if there is one. It must
+    then give the rows that it would have given unbroken.
+    """
+
+    path: Path | None = None
+
+    def save(self, so_far: "Output") -> None:
+        if self.path is not None:
+            held = Output(arrays=so_far.arrays, facts={"rows": so_far.rows, "own": so_far.facts})
+            write_whole(self.path, held.write_artifact)
+
+    def load(self) -> "Output | None":
+        """What was last saved. None if there is nothing, or it is damaged."""
+        if self.path is None:
+            return None
+        try:
+            stored = Artifact(self.path)
+            held = stored.facts
+            return Output(held["rows"], stored.arrays, held["own"])
+        except (OSError, SafetensorError):
+            return None
+
+    def discard(self) -> None:
+        if self.path is not None:
+            self.path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +57,7 @@ class Job:
         seed: Derived from labels, never from the order of work.
         needs: The earlier jobs whose artifacts it reads, under the names that it reads them by.
         keep: Whether its artifact stays in the finished folder, or is only for later jobs.
+        checkpoint: Set by `run`, as it hands the job to `measure`.
     """
 
     key: str
@@ -32,6 +66,7 @@ class Job:
     seed: int = 0
     needs: Mapping[str, "Job"] = field(default_factory=dict)
     keep: bool = False
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
 
 @dataclass(frozen=True)
@@ -64,6 +99,10 @@ class Artifact:
     def __getitem__(self, name: str) -> NDArray[Any]:
         with safe_open(self.path, "np") as stored:
             return stored.get_tensor(name)
+
+    @property
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return safetensors.numpy.load_file(self.path)
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -42,7 +43,10 @@ def run(
         ):
             for stage in plan:
                 work = [
-                    (job, {name: folder.artifact(need) for name, need in job.needs.items()})
+                    (
+                        job if out is None else replace(job, checkpoint=folder.checkpoint(job)),
+                        {name: folder.artifact(need) for name, need in job.needs.items()},
+                    )
                     for job in stage.jobs
                     if job in due
                 ]
