@@ -4,6 +4,7 @@ from nnassay.data._numbers import to_numbers
 from nnassay.data._split import Split, split_task
 from nnassay.data._table import Table, read_table, table_of
 from nnassay.data._task import Item, Task, TaskSource, bank_prose, bank_tasks, load_task
+from nnassay.data._template import Template
 from nnassay.data._text import read_text
 from nnassay.data.sets import DataSet, Examples, data_set_of, load_data_set
 
@@ -15,6 +16,7 @@ __all__ = [
     "Table",
     "Task",
     "TaskSource",
+    "Template",
     "bank_prose",
     "bank_tasks",
     "data_set_of",

@@ -29,7 +29,7 @@ def read_pairs(path: Path) -> tuple[list[Record], list[str]]:
     text = read_text(path)
     if path.suffix.casefold() in (".json", ".jsonl", ".ndjson"):
         return list(_json_records(text, path)), []
-    table = find_table(text, str(path), _COLUMNS)
+    table = find_table(text, str(path), _COLUMNS, of_words=True)
     if table is None:
         return _two_columns(text, path)
     rows = table.cells.itertuples()

@@ -2,8 +2,9 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
@@ -40,7 +41,11 @@ class Table:
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
-    """The wanted columns of the table whose header holds every required name."""
+    """The wanted columns of the table whose header holds every required name.
+
+    Args:
+        optional: Names, or patterns such as `*_gap`.
+    """
     text = read_text(path)
     table = find_table(text, str(path), required, optional)
     if table is None:
@@ -62,9 +67,19 @@ def table_of(frame: pd.DataFrame, required: Sequence[str], optional: Sequence[st
 
 
 def find_table(
-    text: str, source: str, required: Sequence[str], optional: Sequence[str] = ()
+    text: str,
+    source: str,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    *,
+    of_words: bool = False,
 ) -> Table | None:
-    """The table under the first row that holds every required name, if there is such a row."""
+    """The table under the first row that holds every required name, if there is such a row.
+
+    Args:
+        of_words: Whether cells are free text, as a task's are, so that a row which reads like
+            the header may be data. In a table of results it never is.
+    """
     for separator in SEPARATORS:
         above: list[list[str]] = []
         for line, cells in islice(rows_of(text, separator), _ROWS_ABOVE_HEADER):
@@ -73,14 +88,15 @@ def find_table(
                 above.append(cells)
                 continue
             alike = sum(sum(map(bool, row)) == sum(map(bool, cells)) for row in above)
-            if alike > _ROWS_LIKE_DATA and len(required) == 2:
+            if of_words and alike > _ROWS_LIKE_DATA:
                 break  # a pair that happens to be "input, output", in a list of antonyms
             places = _places(names, [*required, *optional], source)
             skipped = (f"The {len(above)} line(s) above the header on line {line} were not read.",)
             notes = _unused(names, places) + skipped * bool(alike)
-            return Table(
-                _body(text, separator, line, names, places, source), source, separator, notes
-            )
+            rows = (row for row in rows_of(text, separator, source) if row[0] > line)
+            if not of_words:
+                rows = (row for row in rows if not _repeats_header(row[1], places))
+            return Table(_body(rows, separator, names, places, source), source, separator, notes)
     return None
 
 
@@ -141,16 +157,23 @@ def column_name(cell: object) -> str:
     return str(cell).strip().casefold()
 
 
+def _repeats_header(cells: list[str], places: dict[str, int]) -> bool:
+    """The header comes again where files were joined."""
+    return all(at < len(cells) and cells[at].casefold() == name for name, at in places.items())
+
+
 def _body(
-    text: str, separator: str, header: int, names: list[str], places: dict[str, int], source: str
+    rows: Iterable[tuple[int, list[str]]],
+    separator: str,
+    names: list[str],
+    places: dict[str, int],
+    source: str,
 ) -> pd.DataFrame:
     width = max(i for i, name in enumerate(names) if name) + 1
     columns: dict[int, list[str]] = {place: [] for place in places.values()}
     lines = []
     same: dict[str, str] = {}
-    for line, cells in rows_of(text, separator, source):
-        if line <= header:
-            continue
+    for line, cells in rows:
         if len(cells) != width:
             if len(cells) > len(names) and any(cells[width:]):
                 raise InputError(
@@ -158,9 +181,6 @@ def _body(
                     f"Put quotes around any cell that holds {separator!r}."
                 )
             cells += [""] * (width - len(cells))
-        # The header comes again where files were joined. Two such words may be a real pair.
-        if len(places) > 2 and all(cells[at].casefold() == name for name, at in places.items()):
-            continue
         for place, column in columns.items():
             column.append(same.setdefault(cells[place], cells[place]))
         lines.append(line)
@@ -172,10 +192,11 @@ def _body(
 
 
 def _places(names: list[str], wanted: Sequence[str], source: str) -> dict[str, int]:
-    for name in wanted:
+    found = [name for pattern in wanted for name in names if fnmatchcase(name, pattern)]
+    for name in found:
         if names.count(name) > 1:
             raise InputError(f"{source} has two columns named '{name}'. Rename or remove one.")
-    return {name: names.index(name) for name in wanted if name in names}
+    return {name: names.index(name) for name in found}
 
 
 def _lacks(
