@@ -146,6 +146,8 @@ def judged(rows, *claims):
         ({"kind": "threshold", "margin": 0.4, "direction": "below"}, "refuted"),
         ({"kind": "exact", "margin": 1.0}, "supported"),
         ({"kind": "exact", "margin": 0.5}, "refuted"),
+        ({"kind": "exact", "margin": 0.5, "quantile": 0.3}, "supported"),
+        ({"kind": "exact", "margin": 0.5, "quantile": 0.5}, "refuted"),
         ({"kind": "estimate"}, None),
         ({"kind": "threshold", "arm": "absent"}, "invalid"),
     ],
@@ -171,6 +173,8 @@ def test_the_log_scale_gives_the_geometric_mean_and_its_t_interval():
     ("values", "notes", "verdict", "reason"),
     [
         ([0.5, 3], ["fine", "too far"], "refuted", "Too far."),
+        ([np.inf, None], ["too far", "a kink"], "invalid", "is not a finite number."),
+        ([None, None], ["a kink", "a pole"], "inconclusive", "A kink."),
         ([0.5, None], ["fine", "a kink"], "inconclusive", "A kink."),
         ([3, None], ["too far", "a kink"], "refuted", "Too far."),
         ([0.5, None], ["fine", None], "invalid", "is not a finite number."),
@@ -194,3 +198,22 @@ def test_exploratory_claims_are_marked_and_cost_the_primary_nothing():
     other = contrast | {"margin": 0.2, "primary": False}
     primary, exploratory, _ = judged(ours(17), contrast, other, other)
     assert primary.verdict == "supported" and "exploratory" in exploratory.reason
+
+
+def test_a_preflight_with_no_wording_gives_its_own_reason_even_where_rows_are_lost():
+    rows = arm("ours", "treatment", [1, None], note=["it diverged", None], seed=None, draw=None)
+    rows["metric"] = ["fault", "loss"]
+    shared = {"name": "claim", "arm": "ours"}
+    check = Claim(kind="exact", metric="fault", **shared)
+    claim = Claim(kind="threshold", metric="loss", preflights=[check], **shared)
+    assert judge([claim], rows).findings[0].reason == "Nothing can be said, because it diverged."
+
+
+def test_log_mean_is_the_arithmetic_mean_with_the_delta_method():
+    sizes = np.random.default_rng(0).lognormal(-9, 2, 200)
+    rows = arm("ours", "treatment", sizes, ("item",), seed=None, draw=None, metric="norm")
+    claim = Claim(name="claim", kind="estimate", arm="ours", metric="norm", scale="log-mean")
+    (finding,) = judge([claim], rows).findings
+    ends = np.array(ttest_1samp(sizes / sizes.mean() - 1, 0).confidence_interval())
+    assert finding.estimate == pytest.approx(sizes.mean())
+    assert (finding.low, finding.high) == pytest.approx(sizes.mean() * np.exp(ends))

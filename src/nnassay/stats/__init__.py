@@ -1,5 +1,6 @@
 """Intervals and tests, each chosen to fit the design that the rows have."""
 
+from nnassay.stats._clusters import Clusters, Floats, Statistic
 from nnassay.stats._design import DRAW, Sample, UnpairedError
 from nnassay.stats._estimate import TAIL, Estimate
 from nnassay.stats._holm import holm
@@ -9,8 +10,11 @@ from nnassay.stats._share import share_of_gain
 __all__ = [
     "DRAW",
     "TAIL",
+    "Clusters",
     "Estimate",
+    "Floats",
     "Sample",
+    "Statistic",
     "UnpairedError",
     "difference",
     "holm",

@@ -1,13 +1,14 @@
 """From stored claims and evidence rows to findings, as a pure function."""
 
-from nnassay.verdicts._claim import Claim
+from nnassay.verdicts._claim import Agreement, Claim
 from nnassay.verdicts._contrast import MIN_DRAWS
 from nnassay.verdicts._finding import Finding, Verdict, with_interval
 from nnassay.verdicts._judge import Judgement, judge
-from nnassay.verdicts._rows import estimate_by, matching
+from nnassay.verdicts._rows import estimate_by, matching, standard_errors_by
 
 __all__ = [
     "MIN_DRAWS",
+    "Agreement",
     "Claim",
     "Finding",
     "Judgement",
@@ -15,5 +16,6 @@ __all__ = [
     "estimate_by",
     "judge",
     "matching",
+    "standard_errors_by",
     "with_interval",
 ]

@@ -5,6 +5,24 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 
+class Agreement(BaseModel):
+    """How well an arm predicts another. Strata are fixed cells, and the first unit is the cluster.
+
+    Attributes:
+        statistic: `mae-ratio` is the arm's mean absolute error over the first baseline's. It alone
+            is judged against a threshold, on the log scale.
+        truth: The arm that is predicted.
+        resamples: For an estimate's percentile bootstrap. None gives the jackknife's interval.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    statistic: Literal["mae", "relative-mae", "correlation", "within-correlation", "mae-ratio"]
+    truth: str
+    resamples: int | None = None
+    seed: int = 0
+
+
 class Claim(BaseModel):
     """A statement about one arm.
 
@@ -19,11 +37,14 @@ class Claim(BaseModel):
         scope: The column values that pick the claim's rows.
         direction: The side on which the arm is claimed to lie.
         scale: `log` judges a threshold or an estimate on the geometric mean, as norms and
-            their ratios need.
+            their ratios need. `log-mean` takes each seed's arithmetic mean first, for sizes
+            whose few large values matter.
+        quantile: Of the sizes that an exact check holds to the margin; at 1, the largest.
+        agreement: A statistic that an estimate or a threshold takes in place of the mean.
         units: The columns that count as replication, outermost first.
         primary: Whether the claim is in its family for Holm's correction, or is exploratory.
         preflights: Claims that must be supported for this one to be valid.
-        failure: For a preflight, what it means when it fails.
+        failure: For a preflight, what it means when it fails. By default, its own reason.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -40,7 +61,9 @@ class Claim(BaseModel):
     reference: str | None = None
     margin: float = 0.0
     direction: Literal["above", "below"] = "above"
-    scale: Literal["linear", "log"] = "linear"
+    scale: Literal["linear", "log", "log-mean"] = "linear"
+    quantile: float = 1.0
+    agreement: Agreement | None = None
     units: tuple[str, ...] = ("seed", "item")
     primary: bool = True
     preflights: tuple["Claim", ...] = ()
@@ -50,7 +73,8 @@ class Claim(BaseModel):
     def arms(self) -> tuple[str, ...]:
         """Every arm that the claim needs rows of."""
         reference = () if self.reference is None else (self.reference,)
-        return (self.arm, *self.baselines, *self.nulls, *self.positives, *reference)
+        truth = () if self.agreement is None else (self.agreement.truth,)
+        return (self.arm, *self.baselines, *self.nulls, *self.positives, *reference, *truth)
 
     @property
     def family(self) -> tuple[str, str | None, str]:

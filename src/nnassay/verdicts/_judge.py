@@ -10,6 +10,7 @@ import pandas as pd
 
 from nnassay import stats
 from nnassay.verdicts import _single
+from nnassay.verdicts._agreement import AgreementCase, Paired
 from nnassay.verdicts._claim import Claim
 from nnassay.verdicts._contrast import Contrast
 from nnassay.verdicts._finding import Finding, Verdict
@@ -49,7 +50,10 @@ def judge(claims: Sequence[Claim], evidence: pd.DataFrame) -> Judgement:
         InputError: Two arms of a claim share some of their seeds or items and not others.
     """
     samples = _Samples(evidence)
-    cases = [_Case(claim, samples) for claim in claims]
+    cases: list[_Case | AgreementCase] = [
+        AgreementCase(claim, samples.paired(claim)) if claim.agreement else _Case(claim, samples)
+        for claim in claims
+    ]
     families = defaultdict(list)
     for case in cases:
         families[case.claim.family if case.claim.primary else id(case)].append(case)
@@ -75,6 +79,7 @@ class _Samples:
     def __init__(self, evidence: pd.DataFrame) -> None:
         self._evidence = evidence
         self._made: dict[tuple[object, ...], dict[str, stats.Sample]] = {}
+        self._paired: dict[tuple[object, ...], Paired] = {}
 
     def rows(self, claim: Claim) -> pd.DataFrame:
         return matching(self._evidence, claim.scope | {"metric": claim.metric})
@@ -87,6 +92,12 @@ class _Samples:
             }
         return self._made[_key(claim)]
 
+    def paired(self, claim: Claim) -> Paired:
+        key = _key(claim)[:-1]  # the scale is the statistic's, and leaves the rows alone
+        if key not in self._paired:
+            self._paired[key] = Paired(self.rows(claim), claim.units)
+        return self._paired[key]
+
 
 class _Case:
     """One claim on its way to a finding."""
@@ -98,7 +109,8 @@ class _Case:
         self._samples = {} if exact else samples.of(claim)
         self._gap = self._unusable_rows()
         self._contrast = Contrast(claim, self._samples) if claim.kind == "contrast" else None
-        self._fault = self._gap or self._failed_preflight(samples)
+        # A failed preflight comes first, since it may be why the rows are unusable.
+        self._fault = self._failed_preflight(samples) or self._gap
         if self._contrast and not self._fault:
             self._fault = self._contrast.failed_positive()
 
@@ -116,7 +128,8 @@ class _Case:
         if self._contrast:
             found = self._contrast.finding(adjusted_p, family_size)
         elif claim.kind == "threshold":
-            found = _single.threshold(claim, self._samples[claim.arm], adjusted_p, family_size)
+            mean = stats.mean(self._samples[claim.arm])
+            found = _single.threshold(claim, mean, adjusted_p, family_size)
         else:
             found = _single.exact(claim, self._rows)
         if self._fault:
@@ -140,14 +153,14 @@ class _Case:
             return 1.0
         if self._contrast:
             return self._contrast.p_value
-        return _single.threshold_p(self.claim, self._samples[self.claim.arm])
+        return _single.threshold_p(self.claim, stats.mean(self._samples[self.claim.arm]))
 
     def _unusable_rows(self) -> str | None:
         values = {arm: sample.values for arm, sample in self._samples.items()}
         if len(rows := self._rows):
             explained = rows["value"].isna() & (rows["note"].notna() if "note" in rows else False)
             values[self.claim.arm] = rows["value"][~explained].to_numpy(dtype=float)
-        number = "finite number above 0" if self.claim.scale == "log" else "finite number"
+        number = "finite number" if self.claim.scale == "linear" else "finite number above 0"
         for arm in self.claim.arms:
             if arm not in values:
                 return f"the evidence has no {self.claim.metric} rows of '{arm}'"
@@ -160,5 +173,7 @@ class _Case:
             case = _Case(preflight, samples)
             found = case.finding(case.p_value, 1)
             if found.verdict != Verdict.SUPPORTED:
-                return case._gap or f"{preflight.failure} (measured: {found.figures})"
+                own = found.reason[0].lower() + found.reason[1:].removesuffix(".")
+                given = preflight.failure and f"{preflight.failure} (measured: {found.figures})"
+                return case._gap or given or own
         return None

@@ -23,9 +23,13 @@ def sample_of(rows: pd.DataFrame, units: Sequence[str], scale: str = "linear") -
     """One arm's rows as a sample. A unit that the arm leaves blank is no unit of it."""
     labelled = [unit for unit in (*units, stats.DRAW) if rows[unit].notna().all()]
     values = rows["value"].to_numpy(dtype=float)
-    if scale == "log":
-        with np.errstate(divide="ignore", invalid="ignore"):
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if scale == "log":
             values = np.log(values)
+        elif scale == "log-mean":
+            # The delta method: these average to the log of each seed's mean, and vary as it does.
+            means = rows.groupby("seed", dropna=False)["value"].transform("mean").to_numpy(float)
+            values = np.log(means) + values / means - 1
     return stats.Sample(values, {unit: pd.Index(rows[unit]) for unit in labelled})
 
 
@@ -40,7 +44,7 @@ def unscaled(mean: stats.Estimate, scale: str) -> tuple[float, float | None, flo
 
 
 def method_of(mean: stats.Estimate, scale: str) -> str:
-    return mean.method + (", on the log scale" if scale == "log" else "")
+    return mean.method + (", on the log scale" if scale != "linear" else "")
 
 
 def estimate_by(
@@ -60,3 +64,19 @@ def estimate_by(
             records.append((*labels, None, None, None, 0, "undefined, as a value is not finite"))
     frame = pd.DataFrame(records, columns=[*by, *ESTIMATE_COLUMNS])
     return frame.astype({"estimate": float, "low": float, "high": float})
+
+
+def standard_errors_by(rows: pd.DataFrame, by: Sequence[str], unit: str) -> pd.DataFrame:
+    """Each group's mean, with `low` and `high` one standard error over `unit` away.
+
+    A group's strata weigh the same and count as fixed. A group has no estimate if a value is
+    missing, and no error if a stratum has one unit.
+    """
+    keys = list(dict.fromkeys([*by, "stratum"]))
+    units = rows.groupby([*keys, unit])["value"].mean()
+    cells = units.groupby(keys).agg(["mean", "sem"])
+    groups = cells.assign(square=cells["sem"] ** 2, lone=cells["sem"].isna()).groupby(list(by))
+    lost = rows["value"].isna().groupby([rows[column] for column in by]).any()
+    mean = groups["mean"].mean().mask(lost)
+    error = (groups["square"].sum() ** 0.5 / groups.size()).mask(groups["lone"].any())
+    return pd.DataFrame({"estimate": mean, "low": mean - error, "high": mean + error}).reset_index()

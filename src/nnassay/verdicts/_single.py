@@ -13,15 +13,17 @@ from nnassay.verdicts._rows import unscaled
 from nnassay.verdicts._wording import finding_for, more_needed, p_for
 
 
-def threshold_p(claim: Claim, sample: stats.Sample) -> float:
+def threshold_p(claim: Claim, mean: stats.Estimate) -> float:
     """The p-value of a threshold claim, before correction."""
-    return p_for(claim, stats.mean(sample), _bar(claim))[0]
+    return p_for(claim, mean, _bar(claim))[0]
 
 
-def threshold(claim: Claim, sample: stats.Sample, adjusted_p: float, family_size: int) -> Finding:
-    """Whether the arm's mean lies on the claimed side of the threshold."""
-    mean = stats.mean(sample)
-    level = f"'{claim.arm}' is at {with_interval(*unscaled(mean, claim.scale))}"
+def threshold(
+    claim: Claim, mean: stats.Estimate, adjusted_p: float, family_size: int, subject: str = ""
+) -> Finding:
+    """Whether the arm's mean, or the figure that `subject` names, lies on the claimed side."""
+    opening = f"{subject} is" if subject else f"'{claim.arm}' is at"
+    level = f"{opening} {with_interval(*unscaled(mean, claim.scale))}"
     side = f"{claim.direction} the threshold of {claim.margin:g}"
     if adjusted_p <= stats.TAIL:
         return finding_for(claim, Verdict.SUPPORTED, f"{level}, which is {side}", mean)
@@ -33,17 +35,18 @@ def threshold(claim: Claim, sample: stats.Sample, adjusted_p: float, family_size
 
 
 def exact(claim: Claim, rows: pd.DataFrame) -> Finding:
-    """Whether every value is zero to within the tolerance."""
+    """Whether every value, or every one up to the quantile, is zero to within the tolerance."""
     sizes = rows["value"].abs()
     notes = rows.get("note", pd.Series(None, rows.index, dtype=object))
-    worst = float(sizes.max())
+    worst = float(sizes.quantile(claim.quantile, "higher"))
     holds = not worst > claim.margin
     if holds and sizes.hasnans:
         return finding_for(claim, Verdict.INCONCLUSIVE, notes[sizes.isna()].iloc[0])
-    reason = notes[sizes.idxmax()]
+    reason = notes[sizes == worst].iloc[0]
     if pd.isna(reason):
+        which = "largest" if claim.quantile == 1 else f"{claim.quantile:g} quantile of the"
         reason = (
-            f"the largest {claim.metric} of '{claim.arm}' is {worst:.3g}, "
+            f"the {which} {claim.metric} of '{claim.arm}' is {worst:.3g}, "
             f"{'within' if holds else 'past'} the tolerance of {claim.margin:.3g}"
         )
     largest = stats.Estimate(worst, len(rows), "row", "exact check")
@@ -76,4 +79,4 @@ def estimate(claim: Claim, samples: Mapping[str, stats.Sample]) -> Finding:
 
 
 def _bar(claim: Claim) -> float:
-    return math.log(claim.margin) if claim.scale == "log" else claim.margin
+    return claim.margin if claim.scale == "linear" else math.log(claim.margin)
