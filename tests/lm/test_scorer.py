@@ -99,3 +99,16 @@ def test_a_prompt_scores_the_same_in_a_batch_as_alone(side, pad):
             logits = forward(model, question.prompt, [], Edit(0, vector, False))[0]
             (token,) = question.spellings[0]
             assert reply.log_prob == pytest.approx(float(logits.log_softmax(0)[token]), abs=1e-4)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_config_that_asks_for_tuples_changes_no_reply(fast):
+    def replies(module):
+        model = tiny.wrap(module)
+        questions = [Question.of(model.codec, f" {word} ->", ["went"]) for word in WORDS]
+        with model.running():
+            return Scorer(model, questions, fast=fast).replies([None], whole_words=True)
+
+    tupled = tiny.model("llama", return_dict=False)
+    assert replies(tupled) == replies(tiny.model("llama"))
+    assert tupled.config.return_dict is False

@@ -67,9 +67,13 @@ class Source:
 
     def hashes(self, model: LanguageModel) -> dict[str, str]:
         """What tells this model from another under the same name."""
+        return {"weights": tensors_hash(model.module.state_dict())} | self.identity
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """The hashes of all but the weights."""
         config = {k: str(v) for k, v in self.config.to_diff_dict().items() if k not in _INCIDENTAL}
         return {
-            "weights": tensors_hash(model.module.state_dict()),
             "architecture": digest(config),
             "tokenizer": digest(self.tokenizer.get_vocab(), self.codec.start),
         }

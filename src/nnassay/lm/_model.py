@@ -25,6 +25,7 @@ class LanguageModel:
 
     Attributes:
         memory: About how many bytes one batch may take, beside the weights.
+        outer: What `plain_logits` calls: the module, or a wrapper that adds to its forward pass.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class LanguageModel:
     ) -> None:
         self.name, self.module, self.codec, self.memory = name, module, codec, memory
         self.depth, self.width, self.context = shape
+        self.outer: nn.Module = module
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         if module.get_output_embeddings() is None:
@@ -47,7 +49,7 @@ class LanguageModel:
         if not chains:
             raise InputError(
                 f"{name} has no ModuleList of its {self.depth} blocks, so it has no layers to "
-                "graft at. Use a model whose blocks form one chain."
+                "work with. Use a model whose blocks form one chain."
             )
         path, self.blocks = max(chains, key=lambda c: sum(p.numel() for p in c[1].parameters()))
         self.sites = [f"{path}.{layer}" for layer in range(self.depth)]
@@ -55,8 +57,13 @@ class LanguageModel:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Evaluation mode without gradients, undone afterwards."""
-        with preserved(self.module), torch.no_grad():
+        with preserved(self.module), torch.no_grad(), ExitStack() as stack:
             self.module.eval()
+            # An argument to the outer model does not reach the inner one, which reads its config.
+            for config in (getattr(each, "config", None) for each in self.module.modules()):
+                if config is not None and getattr(config, "return_dict", True) is False:
+                    stack.callback(setattr, config, "return_dict", False)
+                    config.return_dict = True
             yield
 
     def pad(self, sequences: Sequence[Tokens]) -> Tensor:
@@ -96,6 +103,10 @@ class LanguageModel:
         """The model's forward pass, with the quickest kernels at hand."""
         with quick_linears(self.device, self.dtype, self.width):
             return self.module(**inputs)
+
+    def plain_logits(self, ids: Tensor) -> Tensor:
+        """[sequence, token, vocabulary], less any tokens that an adapter puts in front."""
+        return self.outer(input_ids=ids, use_cache=False).logits[:, -ids.shape[1] :]
 
     def run_blocks(self, last: int, **inputs: Any) -> Tensor:
         """The output of block `last`, without paying for the blocks above it or for the head."""

@@ -26,7 +26,7 @@ class PlainEngine:
         last = torch.tensor([len(self._prompts[row.prompt]) - 1 for row in rows])
         ids = model.pad([self._prompts[row.prompt] + row.draft for row in rows])
         with model.editing(changes(rows, last)):
-            logits = model.module(input_ids=ids, use_cache=False).logits
+            logits = model.plain_logits(ids)
         return logits[batch[:, None], last[:, None] + torch.arange(len(rows[0].draft) + 1)]
 
     def logits(self, features: Tensor, tokens: Tensor | None = None) -> Tensor:

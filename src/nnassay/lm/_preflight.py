@@ -66,10 +66,7 @@ def preflight(
             obstacle = f"its logits were off by {worst:.2g} of their spread"
             if worst <= TOLERANCES[str(model.dtype).removeprefix("torch.")]:
                 engine, obstacle = fast, None
-    alone = [
-        model.module(input_ids=model.pad([prompt + draft]), use_cache=False).logits[0]
-        for prompt in prompts
-    ]
+    alone = [model.plain_logits(model.pad([prompt + draft]))[0] for prompt in prompts]
     untouched = torch.cat([each[-len(draft) - 1 :] for each in alone]).float()
     return Preflight(max(_error(logits(engine, edit), untouched) for edit in idle), obstacle)
 
