@@ -14,12 +14,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Bars:
-    """Groups of bars of a rate. Rows have a `group`, a `label` and a `role`."""
+    """Groups of bars. Rows have a `group`, a `label` and a `role`.
+
+    Attributes:
+        limits: Of the vertical axis: a rate's by default, and the data's if None.
+    """
 
     title: str
     rows: pd.DataFrame
     axis: str
     height: float = 2.1
+    limits: tuple[float, float] | None = (0, 1.02)
 
     def draw(self, axes: "Axes") -> None:
         groups = list(dict.fromkeys(self.rows["group"]))
@@ -42,5 +47,5 @@ class Bars:
             )
             axes.vlines(x, rows["low"], rows["high"], color="black", linewidth=0.8)
         axes.set_xticks(range(len(groups)), [wrapped(g, max(6, 44 // len(groups))) for g in groups])
-        axes.set(ylabel=self.axis, ylim=(0, 1.02), xlim=(-0.55, len(groups) - 0.45))
+        axes.set(ylabel=self.axis, ylim=self.limits, xlim=(-0.55, len(groups) - 0.45))
         axes.tick_params(axis="x", length=0)

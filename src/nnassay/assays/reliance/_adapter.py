@@ -1,0 +1,141 @@
+"""A PEFT adapter's folder: checked before any model loads, and then put on its base."""
+
+import filecmp
+import json
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from nnassay._errors import InputError, first_line
+from nnassay.data import read_text
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# These make PEFT import a module that the file names, or read other adapters in any format.
+_REFUSED = ("megatron_config", "adapters")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A folder that PEFT's `save_pretrained` wrote."""
+
+    folder: Path
+    config: dict[str, Any]
+
+    @classmethod
+    def read(cls, given: str | os.PathLike[str]) -> "Adapter":
+        folder = Path(given)
+        if not (folder / _CONFIG).is_file():
+            inside = sorted(folder.glob(f"*/{_CONFIG}"))
+            fault = f"has no {_CONFIG}" if folder.is_dir() else "is not a folder"
+            fix = inside[0].parent if inside else "the folder that PEFT's save_pretrained wrote"
+            raise InputError(f"The adapter {folder} {fault}. Give {fix}.")
+        _check_weights(folder)
+        return cls(folder, _read_config(folder / _CONFIG))
+
+    @property
+    def base(self) -> str:
+        """The model that it says it was made for; blank if it does not say."""
+        return str(self.config.get("base_model_name_or_path") or "")
+
+    def check_base(self, model: str, *, any_base: bool) -> list[str]:
+        """Raises if it was made for another model. Returns a note if the names cannot tell."""
+        if not self.base:
+            return []
+        made_for, given = Path(self.base), Path(model)
+        if made_for.is_dir() and given.is_dir():
+            same = _same_weights(made_for, given)
+            another = not same
+        else:
+            same = made_for.name.casefold() == given.name.casefold()
+            another = not same and _is_hub_name(self.base) and _is_hub_name(model)
+        if another and not any_base:
+            raise InputError(
+                f"The adapter {self.folder} was made for another base model, {self.base}, and not "
+                f"for {model}. Give that as the model, or add --any-base (any_base=True) if you "
+                "mean to try it on this one."
+            )
+        if same:
+            return []
+        return [f"The adapter names {self.base} as its base, and was put on {model}."]
+
+    def put_on(self, module: Any, name: str) -> Any:
+        """The `PeftModel`. PEFT itself only warns of weights that it misses or leaves over."""
+        peft = import_peft()
+        made_for = f", {self.base}" if self.base not in ("", name) else ""
+        misfit = f"The adapter {self.folder} does not fit {name}"
+        fix = f"Give the base model that it was made for{made_for}."
+        options = {"torch_device": str(module.device)}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                adapted = peft.PeftModel.from_pretrained(module, str(self.folder), **options)
+                keys = adapted.load_adapter(str(self.folder), "default", **options)
+        except Exception as error:  # each kind of adapter fails in its own way
+            lines = [line.strip(" \t.") for line in str(error).splitlines() if "mismatch" in line]
+            raise InputError(f"{misfit}: {next(iter(lines), first_line(error))}. {fix}") from error
+        if keys.missing_keys:
+            raise InputError(f"{misfit}: it has no weights for {keys.missing_keys[0]}. {fix}")
+        if keys.unexpected_keys:
+            raise InputError(f"{misfit}: there is no place for {keys.unexpected_keys[0]}. {fix}")
+        return adapted
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError(
+            f"Adapters need the extra peft ({first_line(error)}). Install it with: "
+            "pip install 'nnassay[peft]'"
+        ) from None
+    return peft
+
+
+def _check_weights(folder: Path) -> None:
+    fix = "Save it again with PEFT's save_pretrained."
+    if not (folder / _WEIGHTS).is_file():
+        pickled = (folder / "adapter_model.bin").exists()
+        why = ", and adapter_model.bin is a pickle, which is refused" if pickled else ""
+        raise InputError(f"The adapter {folder} has no weights: {_WEIGHTS} is missing{why}. {fix}")
+    try:
+        with safe_open(folder / _WEIGHTS, "np") as weights:
+            names = weights.keys()
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"{folder / _WEIGHTS} is damaged, or is a Git LFS pointer: {first_line(error)}. {fix}"
+        ) from None
+    if not names:
+        raise InputError(f"The adapter {folder} has no weights: {_WEIGHTS} is empty. {fix}")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno} is not valid JSON. Correct it.") from None
+    if not isinstance(config, dict) or "peft_type" not in config:
+        raise InputError(f"{path} names no peft_type. Give a folder that PEFT wrote.")
+    if config.get("task_type") not in (None, "CAUSAL_LM"):
+        raise InputError(
+            f"{path} is for the task type {config['task_type']}, and not for a causal language "
+            "model. Load it yourself, and call nnassay.reliance with a metric."
+        )
+    if refused := [key for key in _REFUSED if config.get(key)]:
+        raise InputError(
+            f"{path} sets {refused[0]}, which would load other code or files. If you trust them, "
+            "load it yourself, and give nnassay.reliance the (model, tokenizer) pair."
+        )
+    return config
+
+
+def _same_weights(first: Path, second: Path) -> bool:
+    names = [path.name for path in second.glob("*.safetensors")]
+    return first.samefile(second) or filecmp.cmpfiles(first, second, names, False)[0] == names
+
+
+def _is_hub_name(name: str) -> bool:
+    is_path = name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1
+    return not is_path and not Path(name).exists()

@@ -1,0 +1,78 @@
+"""Makes a subject of any module, with the user's items, metric and switch."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from nnassay._errors import InputError
+from nnassay._seeds import digest
+from nnassay.assays.reliance import _arms as arms
+from nnassay.assays.reliance._config import RelianceConfig
+from nnassay.assays.reliance._given import Given
+from nnassay.assays.reliance._modes import Mode, switch_for
+from nnassay.assays.reliance._scores import accuracy
+from nnassay.assays.reliance._strata import Stratum
+from nnassay.assays.reliance._subject import Condition, Subject
+from nnassay.sites import unwrap
+
+
+def module_subject(given: Given, strata: Mapping[str, Any], config: RelianceConfig) -> Subject:
+    models = {arms.ON.name: given.model} | given.others
+    for arm, model in models.items():
+        _check_model("model" if arm == arms.ON.name else arm, model, config)
+    metric = given.metric or accuracy
+    conditions = {arm: Condition(model, metric) for arm, model in models.items()}
+    conditions |= {arm: Condition(given.model, metric, mode) for arm, mode in _modes(given).items()}
+    code = {name: getattr(given, name) for name in ("metric", "switch", "oracle", "sham", "heads")}
+    return Subject(
+        conditions,
+        {name: Stratum(name, items) for name, items in strata.items()},
+        "score" if given.metric else "accuracy",
+        config,
+        given.heads,
+        {
+            "config": {"model": type(unwrap(given.model)).__name__},
+            "hashes": {f"code of the {name}": digest(_code(each)) for name, each in code.items()},
+        },
+    )
+
+
+def _modes(given: Given) -> dict[str, Mode]:
+    modes = {arms.OFF.name: switch_for(given.model, given.switch)}
+    if given.oracle is not None:
+        modes[arms.ORACLE.name] = Mode("oracle", given.oracle)
+    if given.sham is True:
+        if given.oracle is None or not modes[arms.ORACLE.name].takes_batch:
+            raise InputError(
+                "sham=True gives the oracle other items, so it needs an oracle(model, batch). "
+                "Give one, or a sham of your own."
+            )
+        modes[arms.SHAM.name] = Mode("oracle", given.oracle, mismatched=True)
+    elif given.sham:
+        modes[arms.SHAM.name] = Mode("sham", given.sham)
+    return modes
+
+
+def _check_model(role: str, model: Any, config: RelianceConfig) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"The {role} is a {type(model).__name__}. Give every model as a torch module, or every "
+            "model as a language model's name, folder or (model, tokenizer) pair."
+        )
+    for weight in model.parameters():
+        device, dtype = str(weight.device), str(weight.dtype).removeprefix("torch.")
+        if not device.startswith(config.device or "") or config.dtype not in (None, dtype):
+            raise InputError(
+                f"The {role} has weights in {dtype} on {device}, and nnassay does not convert a "
+                "model that it is given. Convert it yourself, or leave device and dtype out."
+            )
+
+
+def _code(given: Any) -> str:
+    """As much of a function's text as can be had. The trial covers some of the rest."""
+    with suppress(OSError, TypeError):
+        return inspect.getsource(given)
+    return given if isinstance(given, str) else type(given).__name__

@@ -1,0 +1,110 @@
+"""What a metric and the heads return, checked and put as columns of rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nnassay._errors import InputError
+from nnassay.assays.reliance._outputs import logits_in
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A batch's scores, one for each item.
+
+    Attributes:
+        texts: Any of the columns `item`, `said` and `expected`.
+        others: Further metrics, which are stored and not judged.
+    """
+
+    values: list[float]
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    others: dict[str, list[float]] = field(default_factory=dict)
+
+
+def accuracy(model: nn.Module, batch: Any) -> Scores:
+    """The default metric, for batches of (inputs, labels)."""
+    if not (isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Tensor)):
+        raise InputError(
+            "Without a metric, each stratum must be two tensors, (inputs, labels), or a Dataset of "
+            "such pairs. For other items, give metric(model, batch)."
+        )
+    logits, labels = logits_in(model(batch[0])), torch.as_tensor(batch[1]).cpu()
+    if logits is None or logits.ndim != 2 or logits.shape[1] < 2 or labels.ndim != 1:
+        raise InputError(
+            "Without a metric, the model must give logits as [item, class], and each item must "
+            "have one label. For anything else, give metric(model, batch)."
+        )
+    if strays := set(labels.tolist()) - set(range(logits.shape[1])):
+        raise InputError(
+            f"The label {min(strays)} is not one of the model's classes, 0 to "
+            f"{logits.shape[1] - 1}. Number the classes from 0, or give metric(model, batch)."
+        )
+    return _matches(logits, labels.long(), len(labels), "The model")
+
+
+def scores_of(returned: Any, count: int) -> Scores:
+    """From a metric's scores, or from its pair of scores and what the model said."""
+    if isinstance(returned, Scores):
+        return returned
+    paired = isinstance(returned, tuple) and len(returned) == 2 and _array(returned[0]).ndim > 0
+    values = _array(returned[0] if paired else returned)
+    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "biuf":
+        raise InputError(
+            f"The metric returned {values.dtype} values of shape {values.shape} for {count} "
+            "items. Return one number for each item, and no mean; for a loss, use "
+            "reduction='none' and negate it."
+        )
+    said = {"said": _texts(returned[1], count, "The metric")} if paired else {}
+    return Scores(values.astype(float).ravel().tolist(), said)
+
+
+def head_scores(returned: Any, count: int) -> dict[str, Scores]:
+    """From each head's name to its outputs (or logits) and the right ones."""
+    pairs = isinstance(returned, Mapping) and all(
+        isinstance(pair, tuple | list) and len(pair) == 2 for pair in returned.values()
+    )
+    if not pairs or not returned:
+        raise InputError(
+            "The heads function must return a dictionary from each head's name to a pair: its "
+            "outputs for the batch, and the right ones."
+        )
+    return {
+        str(name): _matches(said, expected, count, f"The head '{name}'")
+        for name, (said, expected) in returned.items()
+    }
+
+
+def _matches(said: Any, expected: Any, count: int, who: str) -> Scores:
+    said, expected, broken = _array(said), _array(expected), np.zeros(count, dtype=bool)
+    if said.ndim == 2 and said.dtype.kind == "f" and len(said) == count:
+        said, broken = said.argmax(axis=1), np.isnan(said).any(axis=1)
+    texts = {"said": _texts(said, count, who), "expected": _texts(expected, count, who)}
+    if (said.dtype.kind in "biuf") != (expected.dtype.kind in "biuf"):
+        raise InputError(
+            f"{who} gave {texts['said'][0]!r} where {texts['expected'][0]!r} is right. Give both "
+            "as class numbers, or both as names."
+        )
+    return Scores(np.where(broken, np.nan, said == expected).tolist(), texts)
+
+
+def _texts(held: Any, count: int, who: str) -> list[str]:
+    values = _array(held)
+    if values.shape != (count,):
+        raise InputError(
+            f"{who} gave outputs of shape {values.shape} for {count} items. Give one for each item."
+        )
+    return [str(value) for value in values.tolist()]
+
+
+def _array(held: Any) -> Any:
+    if isinstance(held, Tensor):
+        held = held.detach().cpu()
+        return (held.double() if held.is_floating_point() else held).numpy()
+    if isinstance(held, list | tuple) and any(isinstance(each, Tensor) for each in held):
+        held = [_array(each) for each in held]
+    return np.asarray(held)
