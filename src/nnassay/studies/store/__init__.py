@@ -1,0 +1,31 @@
+"""A language model with a key-value store: why it fails on new objects, and what cures it."""
+
+import os
+from typing import Any
+
+from nnassay._errors import InputError
+from nnassay.runs import Result, RunFolder, check_workers
+from nnassay.studies.store._claims import CLAIMS
+from nnassay.studies.store._config import SIZES, StoreConfig
+from nnassay.studies.store._corpus import FromFile, Generated
+from nnassay.studies.store._world import LONGEST_STORY
+
+__all__ = ["CLAIMS", "run"]
+
+
+def run(
+    size: str, *, out: str | os.PathLike[str], workers: int, settings: dict[str, Any]
+) -> Result:
+    """Nothing is downloaded at any size. The setting `corpus` names a text to pretrain on."""
+    config = StoreConfig.of(SIZES[size] | settings)
+    check_workers(workers)
+    if config.context < LONGEST_STORY:
+        raise InputError(
+            f"A story has up to {LONGEST_STORY} tokens, which is too long for a context of "
+            f"{config.context}. Raise the setting context."
+        )
+    RunFolder(out).check_usable()
+    corpus = FromFile.read(config.corpus, config.context) if config.corpus else Generated()
+    from nnassay.studies.store._study import run_study
+
+    return run_study(config, corpus, out=out, workers=workers)

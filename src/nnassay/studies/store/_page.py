@@ -1,0 +1,128 @@
+"""The report of the store study."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from nnassay.assays.reliance import _arms as arms
+from nnassay.assays.reliance._claims import CONTRASTS
+from nnassay.assays.reliance._page import gains
+from nnassay.assays.reliance._reading import commonest, disagreements, readings
+from nnassay.report import Bars, Curves, Figure, Page, Table
+from nnassay.runs import Manifest
+from nnassay.studies.store import _variants as variants
+from nnassay.studies.store._claims import CURE_MARGIN, MARGIN, PLAIN_BAR, PRIOR, PRIOR_BAR, STRATA
+from nnassay.verdicts import Finding, Judgement, Verdict, estimate_by, matching
+
+_MODES = [arm.name for arm in (arms.ON, arms.OFF, arms.ORACLE, arms.SHAM)]
+_ESTIMATE = ["estimate", "low", "high", "n"]
+_SHOWN = [each.name for each in (variants.PRETRAINED, *variants.ARMS)]
+
+
+def layout(manifest: Manifest, judgement: Judgement) -> Page:
+    evidence = judgement.evidence
+    scored = matching(evidence, {"metric": "accuracy"})
+    order = pd.DataFrame({"stratum": [*STRATA.values(), PRIOR]})
+    order = order.merge(scored[["model"]].drop_duplicates(), how="cross")
+    levels = order.merge(pd.DataFrame({"mode": _MODES}), how="cross").merge(
+        estimate_by(scored, ["stratum", "model", "mode", "role"])
+    )
+    keys, outputs = ["model", "head", "stratum"], matching(evidence, {"metric": arms.HEAD_ACCURACY})
+    heads = estimate_by(outputs, keys).merge(commonest(outputs, keys))
+    return Page(
+        title="Why does a model with a store fail on objects that it was not tuned on?",
+        method=_method(manifest),
+        notes=[
+            *readings(judgement.findings),
+            *_explanation(judgement.findings),
+            *disagreements(matching(heads, {"model": variants.STORE.name})),
+        ],
+        figures=[
+            _accuracy(levels),
+            _diagnosis(judgement.contrasts),
+            _strength(levels, manifest.config["strengths"]),
+            _heads(heads),
+        ],
+        tables=[
+            Table(
+                "arms",
+                "Accuracy among the ten colours. A model with no injection has only the mode on.",
+                levels[["stratum", "model", "mode", *_ESTIMATE]],
+            ),
+            Table(
+                "heads",
+                "Each head with the oracle's store. Only held-out counterfactual probes have keys "
+                "that fine-tuning never had.",
+                heads[[*keys, *_ESTIMATE, "commonest"]],
+            ),
+        ],
+    )
+
+
+def _explanation(findings: Sequence[Finding]) -> Iterator[str]:
+    """The source's two explanations, by its own names."""
+    where = {"model": variants.STORE.name, "stratum": STRATA["held-out", "counterfactual"]}
+    held = {f.claim for f in findings if f.where == where and f.verdict == Verdict.SUPPORTED}
+    words = {"overrides": "RELIANCE", "path-degraded": "INTERFERENCE"}
+    if named := [word for claim, word in words.items() if claim in held]:
+        caveat = " The no-injection model does not establish that the heads' losses are the cause."
+        unproven = "path-degraded" in held and "losses-interfere" not in held
+        said = f"By on and off alone, the source's rule says {' and '.join(named)}."
+        yield said + caveat * unproven
+
+
+def _accuracy(levels: pd.DataFrame) -> Figure:
+    rows = levels[levels["model"].isin(_SHOWN) & (levels["mode"] != arms.SHAM.name)]
+    labels = rows["mode"].where(rows["role"] != arms.REFERENCE.role, "no store")
+    rows = rows.assign(group=rows["model"], label=labels)
+    panels = [Bars(s, matching(rows, {"stratum": s}), "accuracy") for s in STRATA.values()]
+    return Figure("accuracy", "Each model in each mode, with 95% intervals over seeds.", panels)
+
+
+def _diagnosis(contrasts: pd.DataFrame) -> Figure:
+    rows = contrasts[contrasts["claim"].isin(CONTRASTS)].groupby("stratum", sort=False)
+    panels = [gains(f"{variants.STORE.name}, {s}", own, "accuracy", MARGIN) for s, own in rows]
+    caption = "The assay's contrasts, with 95% intervals over seeds."
+    return Figure("diagnosis", caption, panels)
+
+
+def _strength(levels: pd.DataFrame, strengths: Sequence[float]) -> Figure:
+    swept = {variants.store(each).name: each for each in (*strengths, variants.STRENGTH)}
+    rows = levels[levels["model"].isin(swept) & (levels["mode"] != arms.SHAM.name)]
+    rows = rows.assign(x=rows["model"].map(swept), label=rows["mode"])
+    names, scales = ("strength of the injection", "accuracy"), ("log", "linear")
+    panels = [
+        Curves(stratum, matching(rows, {"stratum": stratum}), names, scales=scales, ticked=True)
+        for (_, probe), stratum in STRATA.items()
+        if probe == "counterfactual"
+    ]
+    return Figure("strength", "Stores trained at each strength, with 95% bands.", panels)
+
+
+def _heads(heads: pd.DataFrame) -> Figure:
+    keys = {
+        STRATA["seen", "counterfactual"]: "trained keys",
+        STRATA["held-out", "counterfactual"]: "never-trained keys",
+    }
+    rows = heads[heads["stratum"].isin(keys)]
+    rows = rows.assign(group=rows["head"], label=rows["stratum"].map(keys))
+    models = (variants.STORE.name, variants.POINTER.name)
+    panels = [Bars(model, matching(rows, {"model": model}), "accuracy") for model in models]
+    return Figure("heads", "The heads with the oracle's store, with 95% intervals.", panels)
+
+
+def _method(manifest: Manifest) -> str:
+    config = manifest.config
+    return (
+        f"For each of {config['seeds']} seeds, a transformer of {config['layers']} layers, width "
+        f"{config['width']} and {manifest.details['vocabulary']} words was pretrained for "
+        f"{config['pretrain_steps']} steps on {config['corpus'] or 'a generated corpus'}. Copies "
+        f"were fine-tuned for {config['tune_steps']} steps on the same stories, none of which "
+        "names the sea or the moon: plainly, with the heads' losses and no injection, with the "
+        "store, and with pointer heads. Training used the oracle's store. Each seed has its own "
+        f"{config['stories']} test stories for held-out objects and as many for seen ones, scored "
+        "among ten colours. Seeds are the unit of replication. The comparison is invalid unless "
+        f"the pretrained model is shown to know {PRIOR_BAR:g} of the true colours, and plain "
+        f"fine-tuning to reach {PLAIN_BAR:g} on held-out counterfactuals. A gain must clear "
+        f"{MARGIN:g}, and a cure must come within {CURE_MARGIN:g} of plain fine-tuning."
+    )
