@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
-from torch import Tensor
 
 from nnassay._seeds import derive_seed
 from nnassay.assays.graft import _arms as arms
 from nnassay.assays.graft._bridge import Bridge
+from nnassay.assays.graft._nulls import as_long, normal, random_rotation
 from nnassay.assays.graft._search import Offer, Setting, Vectors
 
 
@@ -34,13 +34,8 @@ def own_vector(own: Vectors) -> Offer:
 
 def sham_map(materials: Materials, seed: int) -> Offer:
     """A random rotation about the map's means, scaled to move the state as far as the map does."""
-    bank, widths = (
-        materials.bank,
-        [each.state.shape[1] for each in (materials.bank.task, materials.own)],
-    )
-    basis, triangle = torch.linalg.qr(_normal(seed, max(widths), min(widths)))
-    rotation = basis * triangle.diagonal().sign()
-    rotation = rotation if widths[0] >= widths[1] else rotation.T
+    bank = materials.bank
+    rotation = random_rotation(seed, bank.task.state.shape[1], materials.own.state.shape[1])
 
     @cache
     def at(setting: Setting) -> Vectors:
@@ -48,8 +43,8 @@ def sham_map(materials: Materials, seed: int) -> Offer:
         state, contrast = (each[setting.donor_layer] for each in bank.task)
         turned = (state - real.source_mean).float() @ rotation
         return Vectors(
-            real.target_mean + _as_long(turned, real.task.state - real.target_mean),
-            _as_long(contrast @ rotation, real.task.contrast),
+            real.target_mean + as_long(turned, real.task.state - real.target_mean),
+            as_long(contrast @ rotation, real.task.contrast),
         )
 
     return lambda setting: at(replace(setting, strength=None))
@@ -77,8 +72,8 @@ def random_vector(materials: Materials, seed: int) -> Offer:
     def offer(setting: Setting) -> Vectors:
         real = materials.bank.carry(setting).task
         labels = seed, setting.donor_layer, setting.recipient_layer, setting.map
-        direction = _normal(derive_seed(*labels), len(real.state))
-        return Vectors(*(_as_long(direction, each) for each in real))
+        direction = normal(derive_seed(*labels), len(real.state))
+        return Vectors(*(as_long(direction, each) for each in real))
 
     return offer
 
@@ -104,11 +99,3 @@ OFFERS: dict[str, Callable[[Materials, int], Offer]] = {
     arms.INTERCEPT.name: intercept_only,
     arms.TASK_ROWS.name: lambda materials, _: lambda s: materials.task_rows.carry(s).task,
 }
-
-
-def _normal(seed: int, *shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
-
-
-def _as_long(direction: Tensor, model: Tensor) -> Tensor:
-    return direction * (model.norm() / direction.norm().clamp(min=1e-30))

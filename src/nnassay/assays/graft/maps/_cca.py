@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._moments import Paired, polar
+from nnassay.assays.graft.maps._moments import Moments, polar
 
 
-def cca(paired: Paired, shrinkage: float = 0.1, share: float = 0.5) -> AffineMap:
+def cca(paired: Moments, shrinkage: float = 0.1, share: float = 0.5) -> AffineMap:
     """Sets the target's leading canonical variates to the source's, where ridge shrinks them.
 
     Args:

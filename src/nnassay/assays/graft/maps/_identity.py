@@ -3,10 +3,10 @@
 import torch
 
 from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._moments import Paired
+from nnassay.assays.graft.maps._moments import Moments
 
 
-def identity(paired: Paired) -> AffineMap:
+def identity(paired: Moments) -> AffineMap:
     """It fits nothing, not even the means."""
     origin = torch.zeros_like(paired.source.mean)
     return AffineMap(lambda vectors: vectors, origin, origin)

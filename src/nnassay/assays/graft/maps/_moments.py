@@ -1,23 +1,26 @@
-"""The first and second moments that maps are fitted from, each computed when first needed."""
+"""The first and second moments that maps are fitted from."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 
-class States:
-    """One layer's rows."""
+class Spread(ABC):
+    """One side's mean and covariance, in float64."""
 
-    def __init__(self, rows: Tensor) -> None:
-        self.mean = rows.mean(dim=0, dtype=torch.float64)
-        self.centred = rows.double() - self.mean
+    mean: Tensor
+
+    @property
+    @abstractmethod
+    def covariance(self) -> Tensor: ...
 
     @cached_property
     def spectrum(self) -> tuple[Tensor, Tensor]:
         """The covariance's eigenvalues, and its eigenvectors as columns."""
-        values, vectors = torch.linalg.eigh(self.centred.T @ self.centred / len(self.centred))
+        values, vectors = torch.linalg.eigh(self.covariance)
         return values.clamp(min=0), vectors
 
     def scale(self, vectors: Tensor, power: float, shrinkage: float) -> Tensor:
@@ -27,30 +30,21 @@ class States:
         return (vectors @ basis * padded**power) @ basis.T
 
 
-@dataclass(frozen=True)
-class Paired:
-    """Two models' rows for the same texts.
+class Moments(Protocol):
+    """All that a map may ask of two models' rows for the same inputs."""
 
-    Attributes:
-        order: The target row that each source row is paired with, if not its own.
-    """
+    @property
+    def source(self) -> Spread: ...
 
-    source: States
-    target: States
-    order: Tensor | None = None
+    @property
+    def target(self) -> Spread: ...
 
-    @cached_property
+    @property
     def cross(self) -> Tensor:
         """The cross-covariance, as [source width, target width]."""
-        target = self.target.centred if self.order is None else self.target.centred[self.order]
-        return self.source.centred.T @ target / len(target)
 
     def carry(self, vectors: Tensor) -> Tensor:
-        """`vectors @ cross`, without forming `cross`."""
-        weights = vectors @ self.source.centred.T
-        if self.order is not None:
-            weights = weights[..., self.order.argsort()]
-        return weights @ self.target.centred / len(self.target.centred)
+        """`vectors @ cross`."""
 
 
 def polar(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Tensor]:

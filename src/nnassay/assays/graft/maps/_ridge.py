@@ -1,10 +1,10 @@
 """Ridge regression: `W = (Cxx + λI)⁻¹ Cxy`."""
 
 from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._moments import Paired
+from nnassay.assays.graft.maps._moments import Moments
 
 
-def ridge(paired: Paired, shrinkage: float = 0.1) -> AffineMap:
+def ridge(paired: Moments, shrinkage: float = 0.1) -> AffineMap:
     """λ is `shrinkage` times the source's mean variance, so the states' scale does not matter."""
     return AffineMap(
         lambda vectors: paired.carry(paired.source.scale(vectors, -1, shrinkage)),
