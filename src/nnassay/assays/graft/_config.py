@@ -1,11 +1,11 @@
 """The settings of a graft between language models."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from nnassay.assays._settings import Settings
+from nnassay.data import Template
 from nnassay.verdicts import MIN_DRAWS
 
 MapName = Literal["ridge", "procrustes", "cca", "identity"]
@@ -18,7 +18,7 @@ class GraftConfig(Settings):
     device: str | None = None
     dtype: Literal["float64", "float32", "bfloat16", "float16"] | None = None
     shots: int = Field(10, ge=1, le=1000)
-    template: str = " {input} -> {output}\n"
+    template: str = Template.DEFAULT
     margin: float = Field(0.1, ge=0, lt=1)
     maps: tuple[MapName, ...] | None = Field(None, min_length=1)
     strengths: tuple[Annotated[float, Field(gt=0)], ...] = Field((0.5, 1, 2, 4), min_length=1)
@@ -44,8 +44,4 @@ class GraftConfig(Settings):
     @field_validator("template")
     @classmethod
     def _has_both_fields(cls, template: str) -> str:
-        if re.findall(r"\{(input|output)\}", template) != ["input", "output"]:
-            raise ValueError("It needs {input} and then {output}, once each")
-        if template.startswith("{input}") and template.endswith("{output}"):
-            raise ValueError("Its examples would run together: end it with a line break")
-        return template
+        return Template.checked(template)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from nnassay._errors import InputError
 from nnassay.assays.graft._config import GraftConfig
-from nnassay.assays.graft._prompts import TaskPrompts, Template, bank_texts
-from nnassay.data import Item
+from nnassay.assays.graft._prompts import TaskPrompts, bank_texts
+from nnassay.data import Item, Template
 from nnassay.lm import Question, Source, Tokens
 
 Text = tuple[Tokens, list[int]]

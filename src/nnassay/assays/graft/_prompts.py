@@ -12,7 +12,7 @@ import numpy as np
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
 from nnassay.assays.graft._config import GraftConfig
-from nnassay.data import Item, Split, Task, bank_prose, bank_tasks, load_task, split_task
+from nnassay.data import Item, Split, Task, Template, bank_prose, bank_tasks, load_task, split_task
 
 Parts = list[str]
 """A text, cut at each place where a state is taken."""
@@ -21,26 +21,6 @@ _MIN_BANK_TASKS = 8
 _BANK_PAIRS_A_PROMPT = 10
 # The unrelated task is the first of these that the bank keeps.
 _UNRELATED = ("french", "category", "colour", "workplace", "initial", "language", "spanish")
-
-
-class Template:
-    """How a pair is written. The space before the output belongs to the answer's first token."""
-
-    def __init__(self, template: str) -> None:
-        self._before, between, self._after = re.split(r"\{(?:input|output)\}", template)
-        self._arrow = between.rstrip(" ")
-        self.gap = between[len(self._arrow) :]
-
-    def parts(self, items: Sequence[Item]) -> Parts:
-        """Examples and then a query (the last item), cut after each arrow."""
-        answers = ["", *(self.gap + item.outputs[0] + self._after for item in items[:-1])]
-        return [
-            f"{answer}{self._before}{item.input}{self._arrow}"
-            for answer, item in zip(answers, items, strict=True)
-        ]
-
-    def prompt(self, items: Sequence[Item]) -> str:
-        return "".join(self.parts(items))
 
 
 @dataclass(frozen=True)
