@@ -21,6 +21,7 @@ class Curves:
         limits: Of the vertical axis: a rate's by default, and the data's if None.
         scales: Of each axis: `linear`, `log` or `symlog`.
         levels: Horizontal lines, such as a threshold, each with its name.
+        marks: Vertical lines, each with its name.
         ticked: Whether each `x` gets a tick, and nothing else does.
     """
 
@@ -32,6 +33,7 @@ class Curves:
     scales: tuple[str, str] = ("linear", "linear")
     levels: tuple[tuple[float, str], ...] = ()
     ticked: bool = False
+    marks: tuple[tuple[float, str], ...] = ()
 
     def draw(self, axes: "Axes") -> None:
         for i, (label, unsorted, colour, repeat) in enumerate(series(self.rows)):
@@ -43,6 +45,8 @@ class Curves:
             axes.fill_between(rows["x"], rows["low"], rows["high"], color=colour, alpha=0.16, lw=0)
         for i, (at, name) in enumerate(self.levels, start=1):
             axes.axhline(at, color="black", ls=_DASHES[i % len(_DASHES)], lw=0.8, label=name)
+        for i, (at, name) in enumerate(self.marks, start=2):
+            axes.axvline(at, color="black", ls=_DASHES[i % len(_DASHES)], lw=0.8, label=name)
         axes.set(xlabel=self.axes_names[0], ylabel=self.axes_names[1])
         axes.set(xscale=self.scales[0], yscale=self.scales[1])
         if self.limits:

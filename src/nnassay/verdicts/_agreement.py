@@ -64,9 +64,8 @@ class AgreementCase:
             verdict = None if claim.kind == "estimate" else Verdict.INVALID
             return finding_for(claim, verdict, f"{self._subject} is undefined, as {self._fault}")
         if claim.kind == "threshold":
-            found = _single.threshold(
-                claim, self._jackknife, adjusted_p, family_size, subject=self._subject
-            )
+            worded = claim.model_copy(update={"subject": self._subject})
+            found = _single.threshold(worded, self._jackknife, adjusted_p, family_size)
         else:
             found = self._estimate()
         return replace(found, reason=found.reason + self._warning())

@@ -34,6 +34,7 @@ class Claim(BaseModel):
             `estimate` has no verdict: it is the arm's mean or, given a `reference`, its share of
             the reference's gain over the first baseline.
         where: What tells this claim from others of its name, as the finding shows it.
+        subject: What the reason of a threshold or a mean calls its figure; by default, the arm.
         scope: The column values that pick the claim's rows.
         direction: The side on which the arm is claimed to lie.
         scale: `log` judges a threshold or an estimate on the geometric mean, as norms and
@@ -54,6 +55,7 @@ class Claim(BaseModel):
     arm: str
     metric: str
     where: dict[str, str] = {}
+    subject: str = ""
     scope: dict[str, str] = {}
     baselines: tuple[str, ...] = ()
     nulls: tuple[str, ...] = ()

@@ -18,12 +18,9 @@ def threshold_p(claim: Claim, mean: stats.Estimate) -> float:
     return p_for(claim, mean, _bar(claim))[0]
 
 
-def threshold(
-    claim: Claim, mean: stats.Estimate, adjusted_p: float, family_size: int, subject: str = ""
-) -> Finding:
-    """Whether the arm's mean, or the figure that `subject` names, lies on the claimed side."""
-    opening = f"{subject} is" if subject else f"'{claim.arm}' is at"
-    level = f"{opening} {with_interval(*unscaled(mean, claim.scale))}"
+def threshold(claim: Claim, mean: stats.Estimate, adjusted_p: float, family_size: int) -> Finding:
+    """Whether the arm's mean lies on the claimed side of the threshold."""
+    level = _level(claim, mean)
     side = f"{claim.direction} the threshold of {claim.margin:g}"
     if adjusted_p <= stats.TAIL:
         return finding_for(claim, Verdict.SUPPORTED, f"{level}, which is {side}", mean)
@@ -58,8 +55,7 @@ def estimate(claim: Claim, samples: Mapping[str, stats.Sample]) -> Finding:
     arm = samples[claim.arm]
     if claim.reference is None:
         mean = stats.mean(arm)
-        reason = f"'{claim.arm}' is at {with_interval(*unscaled(mean, claim.scale))}"
-        return finding_for(claim, None, reason, mean)
+        return finding_for(claim, None, _level(claim, mean), mean)
     baseline, unit = claim.baselines[0], next(iter(arm.means), "item")
     share = stats.share_of_gain(arm, samples[claim.reference], samples[baseline], unit)
     if share is None:
@@ -76,6 +72,11 @@ def estimate(claim: Claim, samples: Mapping[str, stats.Sample]) -> Finding:
         n=len(arm.means[unit]),
         method=f"percentile bootstrap over {unit}s",
     )
+
+
+def _level(claim: Claim, mean: stats.Estimate) -> str:
+    opening = f"{claim.subject} is" if claim.subject else f"'{claim.arm}' is at"
+    return f"{opening} {with_interval(*unscaled(mean, claim.scale))}"
 
 
 def _bar(claim: Claim) -> float:

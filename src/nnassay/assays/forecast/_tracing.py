@@ -1,0 +1,100 @@
+"""Reads a user's module as linear layers and the elementwise functions between them."""
+
+import copy
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, fx, nn
+
+from nnassay._errors import InputError, first_line
+from nnassay.assays.forecast._mlp import Activation, Layer, Mlp, with_slope
+
+_NEEDS = "A forecast needs a chain of nn.Linear layers with elementwise activations between them."
+
+
+def read_mlp(given: nn.Module, x: Tensor) -> tuple[Mlp, Tensor]:
+    """The MLP in a copy of the module, in eval mode and x's dtype, and its first layer's input."""
+    # Inside a Sequential, the optional arguments of its forward keep their defaults.
+    root = nn.Sequential(copy.deepcopy(given)).to(x).eval()
+    try:
+        nodes = list(fx.Tracer().trace(root).nodes)
+    except Exception as error:  # tracing runs the user's own code
+        raise InputError(
+            f"The model's forward cannot be traced ({first_line(error)}). Give its layers as an "
+            "nn.Sequential."
+        ) from None
+    called = (_module(root, node) for node in nodes)
+    linears = {at: module for at, module in enumerate(called) if type(module) is nn.Linear}
+    _check_parameters(root[0], list(linears.values()))
+    root.requires_grad_(False)
+    edges = [0, *linears, len(nodes) - 1]
+    before, *between, after = (_function(root, nodes[a : b + 1]) for a, b in pairwise(edges))
+    layers = [Layer(linear.weight, linear.bias) for linear in linears.values()]
+    try:
+        inputs = before(x.clone())
+        _check_functions(Mlp(layers, between), after, inputs, [_name(nodes[at]) for at in linears])
+    except (RuntimeError, IndexError) as error:
+        raise InputError(
+            f"The model cannot run on inputs of shape {tuple(x.shape)}: {first_line(error)}. "
+            "Match its first layer to the data."
+        ) from None
+    return Mlp(layers, between), inputs.flatten(1)
+
+
+def _module(root: nn.Module, node: fx.Node) -> nn.Module | None:
+    return root.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+
+def _name(node: fx.Node) -> str:
+    return str(node.target).removeprefix("0.")
+
+
+def _check_parameters(model: nn.Module, linears: Sequence[nn.Module]) -> None:
+    used = [id(parameter) for linear in linears for parameter in linear.parameters()]
+    for name, parameter in model.named_parameters():
+        if used.count(id(parameter)) > 1:
+            raise InputError(f"The parameter '{name}' is used twice. {_NEEDS}")
+        if id(parameter) not in used and parameter.requires_grad:
+            raise InputError(f"The parameter '{name}' is not of a plain nn.Linear in use. {_NEEDS}")
+        if id(parameter) in used and not parameter.requires_grad:
+            raise InputError(
+                f"The parameter '{name}' is frozen, and a forecast trains every layer. Call "
+                "requires_grad_() on the model first."
+            )
+    if len(linears) < 2:
+        raise InputError(f"The model has no hidden layer, so every rule is backprop. {_NEEDS}")
+
+
+def _function(root: nn.Module, nodes: Sequence[fx.Node]) -> Activation:
+    """What lies between the first node's output and the last node's input, as a module."""
+    graph = fx.Graph()
+    copies = {nodes[0]: graph.placeholder("z")}
+    for node in nodes[1:]:
+        if any(source not in copies for source in node.all_input_nodes):
+            raise InputError(f"The model's '{node.name}' takes a skip connection. {_NEEDS}")
+        if node is not nodes[-1]:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    if len(nodes[-1].all_input_nodes) != 1:
+        raise InputError(f"The model returns more than its last layer's output. {_NEEDS}")
+    graph.output(copies[nodes[-1].all_input_nodes[0]])
+    return fx.GraphModule(root, graph)
+
+
+def _check_functions(mlp: Mlp, after: Activation, inputs: Tensor, names: Sequence[str]) -> None:
+    """Tries each function on a few rows: an elementwise one has a diagonal Jacobian."""
+    h = inputs[:8].flatten(1)
+    for layer, activation, name in zip(mlp.layers, mlp.activations, names, strict=False):
+        z = nn.functional.linear(h, *layer)
+        h, slope = with_slope(activation, z)
+        probe = torch.randn(h.shape, generator=torch.Generator().manual_seed(0)).to(h)
+        pulled = torch.autograd.functional.vjp(lambda v, f=activation: f(v.clone()), z, probe)[1]
+        tolerance = 16 * torch.finfo(z.dtype).eps * slope.abs().max().clamp(min=1)
+        if h.shape != z.shape or ((pulled - slope * probe).abs() > tolerance).any():
+            raise InputError(f"What follows the layer '{name}' is not elementwise. {_NEEDS}")
+    outputs = nn.functional.linear(h, *mlp.layers[-1])
+    if not after(outputs.clone()).flatten().equal(outputs.flatten()):
+        raise InputError(
+            f"The model changes the output of its last layer '{names[-1]}', and a forecast is of "
+            "the squared loss on that output. Remove the final activation."
+        )

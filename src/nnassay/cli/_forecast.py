@@ -1,0 +1,82 @@
+"""`nnassay forecast`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from nnassay.cli import _options as shared
+from nnassay.cli._verdicts import check_required, conclude
+
+
+def forecast(
+    *,
+    data: Annotated[
+        str,
+        Option(metavar="NAME_OR_DIR", help="digits, mnist1d, an .npz file or a data set's folder."),
+    ],
+    out: shared.Out,
+    rule: Annotated[str | None, Option(metavar="fa|dfa", help="The rule. [default: fa]")] = None,
+    steps: Annotated[int | None, Option(help="The step to forecast. [default: 50]")] = None,
+    observed: Annotated[int | None, Option(help="Steps to train first. [default: 10]")] = None,
+    rate: Annotated[
+        float | None, Option(help="The learning rate. [default: 0.5 n / largest eigenvalue]")
+    ] = None,
+    measure: Annotated[
+        bool | None, Option("--measure", help="Train to the end too, and judge the forecasts.")
+    ] = None,
+    depths: Annotated[
+        list[int] | None,
+        Option("--depth", metavar="N", help="Hidden layers. Repeatable. [default: 2]"),
+    ] = None,
+    widths: Annotated[
+        list[int] | None,
+        Option("--width", metavar="N", help="Their width. Repeatable. [default: 128]"),
+    ] = None,
+    activation: Annotated[
+        str | None,
+        Option(help="relu, leaky-relu, elu, gelu, silu, tanh, sigmoid or linear. [default: relu]"),
+    ] = None,
+    bias: Annotated[bool | None, Option("--bias/--no-bias", help="[default: no-bias]")] = None,
+    inits: Annotated[int | None, Option(help="Initializations of each shape. [default: 5]")] = None,
+    draws: Annotated[int | None, Option(help="Feedback draws for each. [default: 4]")] = None,
+    examples: Annotated[
+        int | None, Option(help="How many to train on. [default: at most 2000]")
+    ] = None,
+    seed: shared.Seed = None,
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    workers: shared.Workers = None,
+    config: shared.Config = None,
+    require: shared.Require = None,
+) -> None:
+    """Predict how much loss feedback alignment will cost against backprop.
+
+    \b
+    Example:
+      nnassay forecast --data digits --examples 100 --depth 3 --measure --out runs/forecast
+    """
+    from nnassay.assays.forecast import BEATS_BASELINE, COSTS_LOSS, forecast_with
+
+    settings = shared.settings_from(
+        config,
+        rule=rule,
+        steps=steps,
+        observed=observed,
+        rate=rate,
+        measure=measure,
+        depths=depths,
+        widths=widths,
+        activation=activation,
+        bias=bias,
+        inits=inits,
+        draws=draws,
+        examples=examples,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+        workers=workers,
+    )
+    measured = settings.get("measure") is True
+    check_required(require, [COSTS_LOSS, BEATS_BASELINE] if measured else [COSTS_LOSS])
+    processes = settings.pop("workers", 1)
+    conclude(forecast_with(data, None, settings, out=out, workers=processes), out, require)
