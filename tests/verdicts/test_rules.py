@@ -217,3 +217,14 @@ def test_log_mean_is_the_arithmetic_mean_with_the_delta_method():
     ends = np.array(ttest_1samp(sizes / sizes.mean() - 1, 0).confidence_interval())
     assert finding.estimate == pytest.approx(sizes.mean())
     assert (finding.low, finding.high) == pytest.approx(sizes.mean() * np.exp(ends))
+
+
+@pytest.mark.parametrize(
+    ("seeds", "margin", "verdict"),
+    [(6, 2, "supported"), (6, 4, "refuted"), (5, 2, "inconclusive"), (6, 3, "inconclusive")],
+)
+def test_a_threshold_takes_the_sign_test_where_all_units_agree(seeds, margin, verdict):
+    rows = arm("ours", "treatment", [3.0] * seeds, ("seed",), metric="m", item=None, draw=None)
+    claim = Claim(name="claim", kind="threshold", arm="ours", metric="m", margin=margin)
+    (finding,) = judge([claim], rows).findings
+    assert (finding.verdict, finding.low) == (verdict, None)

@@ -6,7 +6,7 @@ from nnassay.data._table import Table, read_table, table_of
 from nnassay.data._task import Item, Task, TaskSource, bank_prose, bank_tasks, load_task
 from nnassay.data._template import Template
 from nnassay.data._text import read_text
-from nnassay.data.sets import DataSet, Examples, data_set_of, load_data_set
+from nnassay.data.sets import DataSet, Examples, check_labels, data_set_of, labels_of, load_data_set
 
 __all__ = [
     "DataSet",
@@ -19,7 +19,9 @@ __all__ = [
     "Template",
     "bank_prose",
     "bank_tasks",
+    "check_labels",
     "data_set_of",
+    "labels_of",
     "load_data_set",
     "load_task",
     "read_table",

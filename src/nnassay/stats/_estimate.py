@@ -21,6 +21,7 @@ class Estimate:
             interval, and moves with `h` for a score interval. None: there is no interval, and
             `method` says why.
         limits: The range of a rate, or of a difference of rates.
+        unanimous: Every unit gives this very value. There is no interval, and the sign test serves.
     """
 
     value: float
@@ -30,14 +31,15 @@ class Estimate:
     variance_at: Callable[[float], float] | None = None
     df: float = math.inf
     limits: tuple[float, float] | None = None
+    unanimous: bool = False
 
     def p_above(self, bar: float) -> float:
         """The one-sided p-value for "the truth is above `bar`"."""
-        return 1.0 if self.variance_at is None else float(special.stdtr(self.df, -self._t(bar)))
+        return self._p(bar, 1)
 
     def p_below(self, bar: float) -> float:
         """The one-sided p-value for "the truth is below `bar`"."""
-        return 1.0 if self.variance_at is None else float(special.stdtr(self.df, self._t(bar)))
+        return self._p(bar, -1)
 
     @cached_property
     def interval(self) -> tuple[float, float] | tuple[None, None]:
@@ -55,6 +57,11 @@ class Estimate:
             return float(optimize.brentq(lambda h: abs(self._t(h)) - critical, self.value, limit))
 
         return edge(self.limits[0]), edge(self.limits[1])
+
+    def _p(self, bar: float, side: int) -> float:
+        if self.variance_at is not None:
+            return float(special.stdtr(self.df, -side * self._t(bar)))
+        return 0.5**self.n if self.unanimous and side * (self.value - bar) > 0 else 1.0
 
     def _t(self, truth: float) -> float:
         assert self.variance_at is not None

@@ -44,9 +44,11 @@ def _estimate(value: float, arms: list[Sample], found: list[Source]) -> Estimate
         noise = outermost([source for arm in arms for source in sources(arm)], arms)
     variance = sum(source.variance for source in noise)
     if not variance:
-        unit = noise[0].unit
-        method = f"no interval, as every {unit} gives the same value"
-        return Estimate(value, len(noise[0].values), unit, method)
+        # A single arm's sign test counts the scarcest unit, which is the cautious choice.
+        alone = len(arms) == 1
+        source = min(noise, key=lambda each: len(each.values)) if alone else noise[0]
+        method = f"no interval, as every {source.unit} gives the same value"
+        return Estimate(value, len(source.values), source.unit, method, unanimous=alone)
     units = _units(noise)
     if len(units) > 1:
         method = f"t interval over {_listed(units)}, Satterthwaite's degrees of freedom"

@@ -10,9 +10,9 @@ from nnassay.data.sets._files import entries
 from nnassay.data.sets._idx import idx_files, read_idx
 from nnassay.data.sets._images import read_images
 from nnassay.data.sets._npz import read_npz
-from nnassay.data.sets._set import DataSet, Examples, data_set_of
+from nnassay.data.sets._set import DataSet, Examples, check_labels, data_set_of, labels_of
 
-__all__ = ["DataSet", "Examples", "data_set_of", "load_data_set"]
+__all__ = ["DataSet", "Examples", "check_labels", "data_set_of", "labels_of", "load_data_set"]
 
 _FORMS = (
     f"Give {' or '.join(BUILT_IN)}, an .npz file, or a folder that holds class folders of images, "

@@ -114,7 +114,7 @@ def checked(
     if regression and (parts[0].y.dtype.kind == "f" or parts[0].y[0].size > 1):
         targets, classes = [part.y.reshape(len(part.y), -1).astype(float) for part in parts], ()
     else:
-        targets = [_labels(part) for part in parts]
+        targets = [labels_of(part.y_source, part.y) for part in parts]
         classes = _classes(parts, targets, classes)
     splits = [
         Examples(np.require(part.x, part.x.dtype.newbyteorder("="), ["C", "W"]), y)
@@ -148,13 +148,14 @@ def _check_arrays(part: Part, train: Part) -> None:
         )
 
 
-def _labels(part: Part) -> NDArray[np.int64]:
-    y = part.y.reshape(len(part.y), -1)
+def labels_of(source: str, y: NDArray[Any]) -> NDArray[np.int64]:
+    """Whole numbers or one-hot rows, as labels."""
+    y = y.reshape(len(y), -1)
     if y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
         return y.argmax(axis=1).astype(np.int64)
     if y.shape[1] > 1 or (y.dtype.kind == "f" and (y != y.round()).any()):
         raise InputError(
-            f"{part.y_source} does not hold class labels. Give each example one whole number, "
+            f"{source} does not hold class labels. Give each example one whole number, "
             "or a one-hot row."
         )
     return y[:, 0].astype(np.int64)
