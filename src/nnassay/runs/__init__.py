@@ -4,6 +4,7 @@ from nnassay.runs._execute import Measure, Needs, check_workers
 from nnassay.runs._folder import RunFolder
 from nnassay.runs._job import Artifact, Checkpoint, Job, Output, Stage, slug
 from nnassay.runs._manifest import Manifest
+from nnassay.runs._progress import progress
 from nnassay.runs._result import Layout, Result, read_result
 from nnassay.runs._run import run
 
@@ -20,6 +21,7 @@ __all__ = [
     "RunFolder",
     "Stage",
     "check_workers",
+    "progress",
     "read_result",
     "run",
     "slug",
