@@ -1,0 +1,154 @@
+"""The figures of a graft of activations. Each kind of pair has panels of its own."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from nnassay.assays.graft.activations import _arms as arms
+from nnassay.assays.graft.activations._claims import UNITS
+from nnassay.assays.graft.activations._pareto import Pareto
+from nnassay.evidence import Arm
+from nnassay.report import Curves, Figure, Heat, Intervals, paged
+from nnassay.runs import Manifest
+from nnassay.verdicts import estimate_by, matching
+
+_ARM = ["pairs", "stratum", "arm", "role"]
+_PORTABLE = (arms.IDENTITY, arms.PROCRUSTES_TASK, arms.PRIMARY)
+_RANK_LABELS = {
+    arms.SUBSPACE.name: "contrast directions",
+    arms.RANDOM_SUBSPACE.name: "random directions",
+    arms.PRIMARY.name: "full graft",
+}
+
+
+def estimates(evidence: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The estimates, with intervals, that each figure is drawn from."""
+    groups = {
+        "graft": _ARM,
+        "seen-split": _ARM,
+        "rescue": _ARM[1:],
+        "dose": [*_ARM, "strength"],
+        "rank": [*_ARM, "rank"],
+        "layers": ["pairs", "donor_layer", "recipient_layer"],
+    }
+    found = {
+        step: estimate_by(matching(evidence, {"step": step}), by, UNITS)
+        for step, by in groups.items()
+    }
+    tested = matching(evidence, {"step": "graft", "stratum": "target"})
+    several = tested["donor"].nunique() * tested["recipient"].nunique() > 1
+    portable = tested[tested["arm"].isin([arm.name for arm in _PORTABLE]) & several]
+    return found | {"portability": estimate_by(portable, ["arm", "donor", "recipient"], UNITS)}
+
+
+class Figures:
+    """Iterates over the figures that the run has rows for."""
+
+    def __init__(self, manifest: Manifest, found: dict[str, pd.DataFrame]) -> None:
+        self._config, self._details, self._found = manifest.config, manifest.details, found
+        self._metric = self._config["metric"]
+        self._is_rate = self._metric == "accuracy"
+        self._limits = (-0.04, 1.04) if self._is_rate else None
+
+    def __iter__(self) -> Iterator[Figure]:
+        yield from paged(
+            "pareto",
+            "Every arm on test, with 95% intervals. The grey line is the untouched recipient. A "
+            "useful graft lies above and to the right of the dashed margins.",
+            list(self._pareto()),
+        )
+        yield from paged(
+            "layers-and-dose",
+            "Sweeps on select, with 95% intervals: the task-free ridge graft from layer to layer, "
+            "if layers were named, and both strata against the strength. No claim rests on them.",
+            [*self._layers(), *self._dose(arms.RIDGE_FREE), *self._dose(arms.PRIMARY)],
+        )
+        yield from paged(
+            "subspace",
+            "The primary graft within k directions, on select, with 95% bands. The claims use "
+            f"k = {self._details['rank']}, which was fixed beforehand.",
+            list(self._subspace()),
+        )
+        yield from paged(
+            "portability",
+            "Each donor into each recipient, on test, with 95% intervals over items.",
+            list(self._portability()),
+        )
+        yield from paged(
+            "mechanism",
+            f"The donor with the output of '{self._config['ablate']}' set to zero, and then given "
+            "its intact state at the site. On test, with 95% intervals.",
+            list(self._mechanism()),
+        )
+        yield from paged(
+            "rule-or-cache",
+            "Maps and adapter fitted without the unseen target items, on test, with 95% intervals. "
+            "The task-free map uses no target item, so the split cannot tell against it.",
+            list(self._rule_or_cache()),
+        )
+
+    def _by_kind(self, step: str) -> Iterator[tuple[str, pd.DataFrame]]:
+        return iter(self._found[step].dropna(subset="estimate").groupby("pairs", sort=False))
+
+    def _pareto(self) -> Iterator[Pareto]:
+        margins = self._config["margin"], self._config["retain_margin"]
+        unrelated = [arms.from_unrelated(treatment).name for treatment in arms.TREATMENTS]
+        for kind, rows in self._by_kind("graft"):
+            target, control = (matching(rows, {"stratum": s}) for s in ("target", "control"))
+            both = target.merge(control, on=["arm", "role"], suffixes=("_target", "_control"))
+            both["named"] = ~both["arm"].isin(unrelated)
+            if not both.empty:
+                yield Pareto(kind, both, self._metric, margins, self._limits)
+
+    def _layers(self) -> Iterator[Heat]:
+        order, names = self._details["layers"], ("recipient layer", "donor layer")
+        for kind, rows in self._by_kind("layers"):
+            cells = rows.assign(
+                x=pd.Categorical(rows["recipient_layer"], order["recipient"], ordered=True),
+                y=pd.Categorical(rows["donor_layer"], order["donor"], ordered=True),
+            )
+            yield self._heat(f"{kind}\n{arms.RIDGE_FREE.name}", cells, names)
+
+    def _dose(self, arm: Arm) -> Iterator[Curves]:
+        for kind, rows in self._by_kind("dose"):
+            own = matching(rows, {"arm": arm.name}).drop(columns="role")
+            if not own.empty:
+                points = own.assign(x=own["strength"], label=own["stratum"])
+                names = ("strength α", self._metric)
+                yield Curves(f"{kind}\n{arm.name}", points, names, 1.6, self._limits)
+
+    def _subspace(self) -> Iterator[Curves]:
+        for kind, rows in self._by_kind("rank"):
+            ranked, full = rows.dropna(subset="rank"), rows[rows["rank"].isna()]
+            ends = ranked["rank"].min(), ranked["rank"].max()
+            line = [full.assign(rank=end, role="positive") for end in ends]
+            points = pd.concat([ranked, *line])
+            points = points.assign(
+                x=points["rank"].astype(float), label=points["arm"].map(_RANK_LABELS)
+            )
+            names = ("directions k", f"target {self._metric}")
+            yield Curves(kind, points, names, 1.8, self._limits, ("log", "linear"))
+
+    def _portability(self) -> Iterator[Heat]:
+        for arm in _PORTABLE:
+            rows = matching(self._found["portability"], {"arm": arm.name})
+            if not rows.empty:
+                cells = rows.assign(x=rows["recipient"], y=rows["donor"])
+                yield self._heat(arm.name, cells, ("recipient", "donor"))
+
+    def _mechanism(self) -> Iterator[Intervals]:
+        for stratum, rows in self._found["rescue"].groupby("stratum", sort=False):
+            labels = rows["arm"].replace({arms.DONOR.name: "intact"})
+            yield Intervals(stratum, rows.assign(label=labels), self._metric)
+
+    def _rule_or_cache(self) -> Iterator[Intervals]:
+        names = [arm.name for arm in (arms.DONOR, *arms.REFITTED, arms.BASELINE)]
+        for kind, rows in self._by_kind("seen-split"):
+            shown = pd.DataFrame({"arm": names}).merge(rows)
+            labels = shown["arm"] + ", " + shown["stratum"]
+            yield Intervals(kind, shown.assign(label=labels), f"target {self._metric}")
+
+    def _heat(self, title: str, cells: pd.DataFrame, names: tuple[str, str]) -> Heat:
+        limits = (0, 1) if self._is_rate else None
+        axes_names = (*names, f"target {self._metric}")
+        return Heat(title, cells, axes_names, height=2.0, limits=limits, written=True)

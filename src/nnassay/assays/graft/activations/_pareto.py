@@ -1,0 +1,67 @@
+"""Every arm's target score against its control score."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from nnassay.report import COLOURS, MARKERS
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LINE_INCHES = 0.1
+_LABELS_AT = 1.22
+_LONGEST_LABEL = 28
+
+
+@dataclass(frozen=True)
+class Pareto:
+    """Rows have an `arm`, a `role`, and an estimate with its interval for each stratum.
+
+    Many arms land on one spot, so their names stand in a column at the side, each with a line to
+    its point. Rows that are not `named` are the unrelated donor's, and share a hollow marker.
+
+    Attributes:
+        margins: What a transfer must gain on the target, and what the control may lose.
+        limits: Of both axes; the data's if None.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    metric: str
+    margins: tuple[float, float]
+    limits: tuple[float, float] | None
+
+    @property
+    def height(self) -> float:
+        return max(2.2, 0.4 + _LINE_INCHES * int(self.rows["named"].sum()))
+
+    def draw(self, axes: "Axes") -> None:
+        for (named, role), rows in self.rows.groupby(["named", "role"]):
+            x, y, colour = rows["estimate_control"], rows["estimate_target"], COLOURS[role]
+            axes.hlines(y, rows["low_control"], rows["high_control"], colour, lw=0.8)
+            axes.vlines(x, rows["low_target"], rows["high_target"], colour, lw=0.8)
+            face, edge = (colour, "white") if named else ("white", colour)
+            label = role if named else "null: unrelated donor"
+            axes.plot(x, y, MARKERS[role], mfc=face, mec=edge, mew=0.4, ms=4.5, label=label)
+        for base in self.rows[self.rows["role"] == "baseline"].itertuples():
+            margin: dict[str, Any] = {"color": "black", "ls": "--", "lw": 0.6, "zorder": 1}
+            axes.axhline(base.estimate_target, color=COLOURS["baseline"], lw=0.8, zorder=1)
+            axes.axhline(base.estimate_target + self.margins[0], label="margins", **margin)
+            axes.axvline(base.estimate_control - self.margins[1], **margin)
+        axes.set(xlabel=f"control {self.metric}", ylabel=f"target {self.metric}")
+        axes.set(xlim=self.limits or axes.get_xlim(), ylim=self.limits or axes.get_ylim())
+        self._name_points(axes)
+
+    def _name_points(self, axes: "Axes") -> None:
+        rows = self.rows[self.rows["named"]].sort_values(["estimate_target", "estimate_control"])
+        points = axes.transLimits.transform(rows[["estimate_control", "estimate_target"]])
+        heights = (np.arange(len(rows)) + 0.5) / len(rows)
+        for row, (x, y), height in zip(rows.itertuples(), points, heights, strict=True):
+            style: dict[str, Any] = {"color": COLOURS[row.role], "transform": axes.transAxes}
+            leader = [x, 1.02, _LABELS_AT - 0.01], [y, y, height]
+            axes.plot(*leader, lw=0.3, alpha=0.5, zorder=1, clip_on=False, **style)
+            name = row.arm if len(row.arm) <= _LONGEST_LABEL else f"{row.arm[:14]}…{row.arm[-13:]}"
+            axes.text(_LABELS_AT, height, name, size=6, va="center", **style)
