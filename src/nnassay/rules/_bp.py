@@ -1,0 +1,13 @@
+"""Backprop: a_l = ∂CE/∂h_l."""
+
+from torch import Tensor
+
+from nnassay.rules._rule import Rule
+from nnassay.rules._step import Step
+
+
+class Backprop(Rule):
+    name = "bp"
+
+    def credit(self, step: Step) -> list[Tensor]:
+        return step.backprop()
