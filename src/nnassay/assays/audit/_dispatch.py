@@ -1,0 +1,50 @@
+"""Tells the audit of a model from the audit of rules, and checks that the arguments fit it."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from nnassay._errors import InputError
+from nnassay._seeds import derive_seed
+from nnassay.assays.audit._config import ModelConfig, RuleConfig
+from nnassay.assays.audit._examples import data_set_from
+from nnassay.assays.audit._given_rules import rules_of
+from nnassay.assays.audit._of_model import Extras, audit_model
+from nnassay.assays.audit._of_rules import audit_rules
+from nnassay.data import DataSet, load_data_set
+from nnassay.rules import Rule
+from nnassay.runs import Result
+from nnassay.sites import preserved
+
+
+def dispatch(
+    subject: Any, data: Any, test: Any, extras: Extras, settings: dict[str, Any], **running: Any
+) -> Result:
+    if isinstance(subject, nn.Module) and not isinstance(subject, Rule):
+        if isinstance(data, str | os.PathLike) or test is not None:
+            raise InputError(
+                "A trained model is audited on held-out examples, prepared as it takes them. Give "
+                "those as the data: (x, y), a Dataset or a DataLoader."
+            )
+        return audit_model(subject, data, extras, ModelConfig.of(settings), **running)
+    if given := [name for name, value in vars(extras).items() if value is not None]:
+        raise InputError(
+            f"`{given[0]}` is for the audit of a trained model. Leave it out for rules."
+        )
+    config = RuleConfig.of(settings)
+    rules = rules_of(subject if isinstance(subject, list | tuple) else [subject])
+    return audit_rules([(rule, config) for rule in rules], _data_set(data, test, config), **running)
+
+
+def _data_set(data: Any, test: Any, config: RuleConfig) -> DataSet:
+    if not isinstance(data, str | os.PathLike):
+        with preserved():
+            torch.manual_seed(derive_seed(config.seed, "examples"))
+            return data_set_from(data, test)
+    if test is not None:
+        raise InputError(
+            f"`test` goes with tensors or a Dataset. Put a test split in {data} itself."
+        )
+    return load_data_set(data)

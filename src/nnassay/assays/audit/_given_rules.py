@@ -1,0 +1,34 @@
+"""From what the user calls a rule to a `Rule`."""
+
+from collections.abc import Sequence
+
+from nnassay._errors import InputError
+from nnassay.rules import RULES, Rule
+from nnassay.runs import slug
+
+RuleSource = str | Rule | type[Rule]
+
+
+def rules_of(sources: Sequence[RuleSource]) -> list[Rule]:
+    """The rules in their order, after backprop."""
+    given = [source.casefold() if isinstance(source, str) else source for source in sources]
+    rules = [_rule(source) for source in dict.fromkeys(["bp", *given])]
+    keys = [slug(rule.name) for rule in rules]
+    for rule, key in zip(rules, keys, strict=True):
+        if keys.count(key) > 1:
+            raise InputError(
+                f"Two rules have a name like '{rule.name}'. Give each its own, with `name=`."
+            )
+    return rules
+
+
+def _rule(source: object) -> Rule:
+    if isinstance(source, Rule):
+        return source
+    if isinstance(source, type) and issubclass(source, Rule):
+        return source()
+    if isinstance(source, str) and source in RULES:
+        return RULES[source]()
+    raise InputError(
+        f"There is no rule {source!r}. Use {', '.join(RULES)}, or a subclass of nnassay.Rule."
+    )

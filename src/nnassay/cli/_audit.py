@@ -1,0 +1,95 @@
+"""`nnassay audit`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from nnassay.cli import _options as shared
+from nnassay.cli._factory import Factory
+from nnassay.cli._verdicts import check_required, conclude
+
+
+def audit(
+    *,
+    data: Annotated[
+        str,
+        Option(
+            metavar="NAME_OR_DIR",
+            help="digits, mnist1d, an .npz file, or a folder of class folders of images, of IDX "
+            "files or of CIFAR-10's binary batches.",
+        ),
+    ],
+    rule: Annotated[
+        list[str],
+        Option(
+            metavar="NAME",
+            help="bp, fa, dfa, ep, state-bridge, credit-bridge, or your own as FILE.py:CLASS. "
+            "dfa-raw and the bridges with -raw do not normalize their credit. Repeatable.",
+        ),
+    ],
+    out: shared.Out,
+    architecture: Annotated[
+        str | None, Option(metavar="mlp|vit|resnet", help="The network. [default: mlp]")
+    ] = None,
+    depth: Annotated[int | None, Option(help="Blocks. [default: 4]")] = None,
+    width: Annotated[int | None, Option(help="Features in a state. [default: 64]")] = None,
+    epochs: Annotated[int | None, Option(help="[default: enough for 1,000 steps]")] = None,
+    rate: Annotated[
+        float | None, Option(help="AdamW's first learning rate. [default: 0.01]")
+    ] = None,
+    batch_size: Annotated[int | None, Option(help="[default: 128]")] = None,
+    seeds: Annotated[int | None, Option(help="Trainings of each arm. [default: 3]")] = None,
+    penalties: Annotated[
+        list[float] | None,
+        Option("--penalty", help="The weight of a penalty on each block's output. Repeatable."),
+    ] = None,
+    augment: Annotated[
+        bool | None, Option("--augment", help="Crop and flip the training images at random.")
+    ] = None,
+    margin: Annotated[
+        float | None, Option(help="The gain in accuracy that makes depth useful. [default: 0.02]")
+    ] = None,
+    seed: shared.Seed = None,
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    workers: shared.Workers = None,
+    config: shared.Config = None,
+    require: shared.Require = None,
+) -> None:
+    """Test whether learning rules train a network's deep layers.
+
+    Each rule is trained beside backprop, and beside its own twin with frozen blocks.
+
+    \b
+    Example:
+      nnassay audit --data digits --rule bp --rule dfa --out runs/audit
+    """
+    from nnassay.assays import audit as assay
+
+    check_required(require, assay.CLAIMS)
+    settings = shared.settings_from(
+        config,
+        architecture=architecture,
+        depth=depth,
+        width=width,
+        epochs=epochs,
+        rate=rate,
+        batch_size=batch_size,
+        seeds=seeds,
+        penalties=penalties,
+        augment=augment,
+        margin=margin,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+        workers=workers,
+    )
+    conclude(assay.audit([*map(_rule, rule)], data, out=out, **settings), out, require)
+
+
+def _rule(words: str) -> Any:
+    """A built-in rule's name as it is, or the rule that a file defines."""
+    if ":" not in words and not words.endswith(".py"):
+        return words
+    with Factory.named(words).loaded() as make:
+        return make()

@@ -1,0 +1,59 @@
+"""Six learning rules on a residual MLP, a sweep of the penalty, and DFA on a ViT and a ResNet."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from nnassay._errors import InputError
+from nnassay.assays.audit import CLAIMS, audit_each
+from nnassay.runs import Result
+
+__all__ = ["CLAIMS", "run"]
+
+_SWEEP = {"penalties": (0, 1e-4, 1e-2)}
+_ON_MLP: dict[str, dict[str, Any]] = {
+    "bp": _SWEEP,
+    "fa": {},
+    "dfa": _SWEEP,
+    "dfa-raw": {},
+    "ep": {},
+    "state-bridge": _SWEEP,
+    "credit-bridge": _SWEEP,
+}
+_ON_OTHERS = ("bp", "dfa")
+
+_DATA = {"smoke": "digits", "default": "mnist1d"}
+_SIZES: dict[str, dict[str, Any]] = {
+    "smoke": {"seeds": 2, "depth": 1, "epochs": 1, "batch_size": 512, "examples": 40, "probe": 8},
+    "default": {},
+    "full": {"epochs": 100, "rate": 1e-3, "augment": True},
+}
+_WIDTHS = {
+    "smoke": {"mlp": 8, "vit": 8, "resnet": 4},
+    "default": {"mlp": 64, "vit": 24, "resnet": 16},
+    "full": {"mlp": 256, "vit": 128, "resnet": 64},
+}
+
+
+def run(
+    size: str, *, out: str | os.PathLike[str], workers: int, settings: dict[str, Any]
+) -> Result:
+    """The setting `data` names the data set, which `full` needs; the rest are the audit's own."""
+    own = dict(settings)
+    data = own.pop("data", _DATA.get(size))
+    if not isinstance(data, str):
+        raise InputError(
+            "The full study trains on CIFAR-10, which nnassay does not download. Give --config a "
+            'file with the line: data = "FOLDER"'
+        )
+    if "architecture" in own:
+        raise InputError("The study trains all three architectures. For one, use `nnassay audit`.")
+    setups = [(rule, _SIZES[size] | shape | own) for rule, shape in _setups(size)]
+    return audit_each(setups, data, out=out, workers=workers, progress=True)
+
+
+def _setups(size: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for network, width in _WIDTHS[size].items():
+        for rule in _ON_MLP if network == "mlp" else _ON_OTHERS:
+            sweep = _ON_MLP[rule] if network == "mlp" else {}
+            yield rule, {"architecture": network, "width": width} | sweep

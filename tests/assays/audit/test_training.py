@@ -1,0 +1,206 @@
+"""The audit of rules: the trainer against a plain loop, resuming, divergence and the command."""
+
+import copy
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import nnassay
+from nnassay._seeds import derive_seed
+from nnassay.assays.audit._config import RuleConfig
+from nnassay.assays.audit._feed import Feed, cropped_and_flipped
+from nnassay.assays.audit._training import Training
+from nnassay.data import data_set_of
+from nnassay.rules import RULES
+from nnassay.runs import Result
+
+EXAMPLE = Path(__file__).parents[3] / "examples/new_rule.py"
+TINY = {"seeds": 1, "depth": 1, "width": 8, "epochs": 3, "batch_size": 16, "probe": 4}
+X = torch.randn(60, 2, 4, 4, generator=torch.Generator().manual_seed(0))
+Y = (X[:, 0, 0, 0] > 0).long()
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Figures take most of the time of a tiny run."""
+    monkeypatch.setattr(Result, "_write_report", lambda *_: None)
+
+
+def audit(rules, data=(X, Y), **options):
+    return nnassay.audit(rules, data, progress=False, **TINY | options)
+
+
+def training(rule, frozen=False, **options):
+    config = RuleConfig(**TINY | {"device": "cpu", "dtype": "float64"} | options)
+    feed = Feed(data_set_of((X.numpy(), Y.numpy())).with_test(), config)
+    return Training(RULES[rule](), feed, config, seed=5, frozen=frozen), feed
+
+
+def test_training_by_bp_is_the_usual_loop():
+    ours, feed = training("bp")
+    plain = copy.deepcopy(ours.network)
+    optimizer = torch.optim.AdamW(plain.parameters(), 1e-2, weight_decay=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3 * feed.steps_an_epoch)
+    for epoch in range(3):
+        ours.epoch(epoch)
+        for x, y in feed.epoch(derive_seed(5, "batches", epoch)):
+            optimizer.zero_grad()
+            F.cross_entropy(plain(x), y).backward()
+            optimizer.step()
+            schedule.step()
+    torch.testing.assert_close(ours.network.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("architecture", ["mlp", "vit", "resnet"])
+@pytest.mark.parametrize("rule", list(RULES)[:6])
+def test_a_twin_starts_alike_and_trains_all_but_its_blocks(rule, architecture):
+    first = training("bp", architecture=architecture)[0].network
+    for frozen in (False, True):
+        own = training(rule, frozen, architecture=architecture, batch_size=64)[0]
+        torch.testing.assert_close(own.network.state_dict(), first.state_dict())
+        own.epoch(2)
+        moved = [
+            not torch.equal(*(nn.utils.parameters_to_vector(each.parameters()) for each in pair))
+            for pair in zip(own.network, first, strict=True)
+        ]
+        assert moved == [True, not frozen, True]
+
+
+@settings(max_examples=15)
+@given(st.integers(2, 12), st.integers(2, 12), st.integers(1, 3), st.integers(0, 99))
+def test_each_crop_is_a_window_of_its_own_padded_image(height, width, channels, seed):
+    generator = torch.Generator().manual_seed(seed)
+    images = torch.randint(1, 256, (4, channels, height, width), generator=generator).byte()
+    rim = -(-min(height, width) // 8)
+    for at, crop in enumerate(cropped_and_flipped(images, generator)):
+        padded, shifts = F.pad(images[at], (rim,) * 4), range(2 * rim + 1)
+        windows = [padded[:, y : y + height, x : x + width] for y in shifts for x in shifts]
+        assert any(torch.equal(crop.flip(-1) if at < 2 else crop, each) for each in windows)
+
+
+def test_an_epoch_holds_each_example_once_and_standardized():
+    x = np.stack([np.arange(50.0) + 1e9, np.full(50, 7.0)], axis=1)
+    data = data_set_of((x, np.arange(50) % 2), (x, np.arange(50) % 2))
+    feed = Feed(data, RuleConfig(device="cpu", dtype="float32", batch_size=16))
+    seen = torch.cat([inputs for inputs, _ in feed.epoch(0)])
+    expected = (np.arange(50) - 24.5) / np.arange(50).std()
+    assert seen[:, 0].sort().values.tolist() == pytest.approx(expected, abs=1e-6)
+    assert not seen[:, 1].any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_stopped_run_loses_one_epoch_at_most(tmp_path, monkeypatch, undrawn, dtype):
+    options = {"augment": True, "dtype": dtype}
+    unbroken, trained, epoch = audit("credit-bridge", **options), [], Training.epoch
+
+    def stopping(self, number, penalty):
+        if self.rule.name == "credit-bridge" and self._feed.steps_an_epoch > 1:
+            trained.append(number)
+            if trained == [0, 1, 2]:
+                raise KeyboardInterrupt
+        return epoch(self, number, penalty)
+
+    monkeypatch.setattr(Training, "epoch", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        audit("credit-bridge", out=tmp_path, **options)
+    resumed = audit("credit-bridge", out=tmp_path, **options)
+    assert trained == [0, 1, 2, 2, 0, 1, 2]
+    pd.testing.assert_frame_equal(resumed.evidence, unbroken.evidence, check_exact=True)
+
+
+def test_a_rule_gives_the_same_rows_in_any_company_and_leaves_the_generator_alone():
+    before = torch.get_rng_state()
+    loader = DataLoader(TensorDataset(X, Y), batch_size=9)
+    rows = [
+        result.evidence.query("subject == 'dfa'").reset_index(drop=True)
+        for result in (audit("dfa"), audit(["fa", "DFA"], loader, penalties=[0.1, 0]))
+    ]
+    pd.testing.assert_frame_equal(*rows, check_exact=True)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+class Exploding(nnassay.Rule):
+    def credit(self, step):
+        return [g / (step.progress < 0.4) for g in step.backprop()]
+
+
+def test_divergence_is_a_finding(tmp_path):
+    found = [f for f in audit(Exploding, out=tmp_path).findings if f.where["rule"] == "exploding"]
+    assert found[0].verdict == "refuted" and "seed 0 was not finite in epoch 2" in found[0].reason
+    assert all(f.verdict == "invalid" and "diverged" in f.reason for f in found[1:])
+
+
+def test_the_users_network_is_trained_and_an_edited_rule_is_not_resumed(tmp_path, undrawn):
+    def network():
+        blocks = nn.Sequential(nn.Linear(32, 6), nn.Tanh()), nn.Linear(6, 4)
+        return nn.Sequential(nn.Flatten(), *blocks, nn.Linear(4, 2))
+
+    class Mine(nnassay.Rule):
+        def credit(self, step):
+            return [2 * g for g in step.backprop()]
+
+    result = audit(Mine(), architecture=network, test=(X[:9], Y[:9]), out=tmp_path)
+    assert [f.verdict for f in result.findings if f.claim == "credit-aligned"] == ["supported"] * 3
+    assert audit(Mine(), architecture=network, test=(X[:9], Y[:9]), out=tmp_path).findings
+    Mine.credit = lambda self, step: [3 * g for g in step.backprop()]
+    with pytest.raises(nnassay.InputError, match="the rule mine changed"):
+        audit(Mine(), architecture=network, test=(X[:9], Y[:9]), out=tmp_path)
+    with pytest.raises(nnassay.InputError, match="penalty needs blocks that keep"):
+        audit("dfa", architecture=network, penalties=0.1)
+
+
+class Broken(nnassay.Rule):
+    def credit(self, step):
+        return step.no_such_thing
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "message"),
+    [
+        ("dfx", {}, "no rule 'dfx'. Use bp, fa, dfa"),
+        (Broken, {}, "rule broken raised AttributeError"),
+        (nnassay.Rule, {}, "has no credit"),
+        ([Broken(name="DFA"), "dfa"], {}, "Two rules have a name like"),
+        ("dfa", {"data": (X.flatten(1), Y), "augment": True}, "Only images can be augmented"),
+        ("dfa", {"data": (X, 2 * Y)}, "no example of class 1"),
+        ("dfa", {"data": (X, Y), "test": (X, Y + 1)}, "has the label 2"),
+        ("dfa", {"blocks": ["0"]}, "`blocks` is for the audit of a trained model"),
+        ("dfa", {"architecture": "cnn"}, "architecture cannot be 'cnn'"),
+        ("dfa", {"architecture": nn.Identity}, r"Return nn.Sequential\(stem"),
+        ("dfa", {"dtype": "float16"}, "use bfloat16"),
+        ("dfa", {"penalties": -1}, "penalties cannot be -1"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_written(tmp_path, rule, options, message):
+    with pytest.raises(nnassay.InputError, match=message):
+        audit(rule, out=tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_command_audits_a_rule_from_a_file(command, tmp_path):
+    rules = ["--rule", "dfa", "--rule", f"{EXAMPLE}:TargetProjection"]
+    sizes = ["--depth", 2, "--width", 32, "--epochs", 2, "--seeds", 2, "--rate", 0.03]
+    words = ["audit", "--data", "digits", *rules, *sizes, "--out", tmp_path]
+    assert command(*words, "--require", "depth-useful")[0] == 1
+    found = json.loads((tmp_path / "findings.json").read_text())["findings"]
+    assert {each["where"]["rule"] for each in found} == {"bp", "dfa", "target-projection"}
+    of_bp = {each["claim"]: each["verdict"] for each in found if each["where"] == {"rule": "bp"}}
+    assert of_bp["scale-stable"] == of_bp["reference-valid"] == "supported"
+    assert {path.stem for path in tmp_path.glob("figures/*.pdf")} == {"audit", "layers", "history"}
+    assert "seeds was 2 and is now 3" in command(*words, "--seeds", 3)[2]
+
+
+def test_the_example_is_short_and_runs(capsys):
+    assert len(EXAMPLE.read_text().splitlines()) < 30
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert "depth-useful (rule target-projection)" in capsys.readouterr().out
