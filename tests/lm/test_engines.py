@@ -46,6 +46,22 @@ def test_both_engines_give_the_logits_of_a_plain_hook(kind, attention, draft):
 
 
 @pytest.mark.parametrize("kind", tiny.FAST)
+@pytest.mark.parametrize("attention", [None, "eager"])
+def test_a_shared_opening_runs_once_and_changes_no_logit(kind, attention):
+    model = tiny.wrap(tiny.model(kind, attn_implementation=attention))
+    opening, draft, fed = (0, *range(100, 130)), (21, 22), []
+    prompts = [opening + rest for rest in ((5,), (5, 6, 7, 8, 9, 10), (11, 12))]
+    edit = Edit(1, torch.linspace(-1, 1, 32), False)
+    with model.running():
+        with model.blocks[0].register_forward_pre_hook(lambda _, args: fed.append(args[0].shape)):
+            fast = FastEngine(model, prompts, [draft, (), (21, 99)])
+        found = fast.logits(fast.features([Row(i, draft, edit) for i in range(3)]).flatten(0, 1))
+        expected = torch.cat([alone(model, prompt, draft, edit) for prompt in prompts])
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+    assert fed == [(1, 31, 32), (3, 6, 32)]
+
+
+@pytest.mark.parametrize("kind", tiny.FAST)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_preflight_accepts_the_fast_path(kind, dtype):
     model = tiny.wrap(tiny.model(kind).to(dtype))

@@ -15,12 +15,21 @@ from torch import Tensor, nn
 
 from nnassay.lm._engine import Row, changes
 from nnassay.lm._model import LanguageModel
-from nnassay.lm._stand_ins import PrefixCache, PrefixRecorder, ShortHead, SkippedBlock, swapped
-from nnassay.lm._states import batch_states, batched
+from nnassay.lm._stand_ins import (
+    PrefixCache,
+    Prefixes,
+    PrefixRecorder,
+    ShortHead,
+    SkippedBlock,
+    swapped,
+)
+from nnassay.lm._states import Texts, batch_states, batched
 from nnassay.lm._text import Tokens
 
 TOKENS_A_PASS = 32
 """Reading the weights once costs about as much as computing this many tokens."""
+
+_SHORTEST_OPENING = 3
 
 
 class FastEngine:
@@ -95,17 +104,16 @@ class FastEngine:
     def _prefill(self, columns: Tensor) -> None:
         """`columns` holds the position that each place of a right-aligned prefix takes."""
         model = self._model
+        opening = _shared_opening(self._prompts)
+        known = self._record([(opening, [])], {})[1] if opening else {}
+        rests = [prompt[len(opening) :] for prompt in self._prompts]
         texts = [
-            (prompt + draft, range(len(prompt) - 1, len(prompt + draft)))
-            for prompt, draft in zip(self._prompts, self._expected, strict=True)
+            (rest + draft, range(len(rest) - 1, len(rest + draft)))
+            for rest, draft in zip(rests, self._expected, strict=True)
         ]
-        for batch, rows in batched(model, texts):
-            recorder = PrefixRecorder()
-            inputs = {self._cache_argument: recorder, "use_cache": True}
-            self._states[:, rows] = batch_states(model, [texts[i] for i in batch], **inputs)
-            if len(recorder.seen) < model.depth:
-                raise NotImplementedError("some blocks keep a state other than keys and values")
-            for layer, made in recorder.seen.items():
+        for batch, rows in batched(model, texts, before=len(opening)):
+            self._states[:, rows], seen = self._record([texts[i] for i in batch], known)
+            for layer, made in seen.items():
                 aligned = [
                     each.take_along_dim(columns[batch, None, :, None], dim=2) for each in made
                 ]
@@ -113,6 +121,23 @@ class FastEngine:
                     self._prefixes[layer] = [a.new_empty(len(texts), *a.shape[1:]) for a in aligned]
                 for whole, part in zip(self._prefixes[layer], aligned, strict=True):
                     whole[batch] = part
+
+    def _record(self, texts: Texts, known: Prefixes) -> tuple[Tensor, Prefixes]:
+        """The texts' states, keys and values, where each follows the one prefix that is known."""
+        model = self._model
+        cache = PrefixRecorder(
+            known, torch.zeros(len(texts), dtype=torch.long, device=model.device)
+        )
+        inputs = {self._cache_argument: cache, "use_cache": True}
+        if known:
+            start = cache.get_seq_length()
+            times = torch.arange(start + max(len(ids) for ids, _ in texts), device=model.device)
+            times = times.expand(len(texts), -1)
+            inputs |= {"attention_mask": torch.ones_like(times), "position_ids": times[:, start:]}
+        states = batch_states(model, texts, **inputs)
+        if len(cache.seen) < model.depth:
+            raise NotImplementedError("some blocks keep a state other than keys and values")
+        return states, cache.seen
 
     def _unedited(self, rows: Sequence[Row], strays: list[int], layer: int) -> Tensor:
         """[row, 1 + draft length, width] at this layer, before any edit."""
@@ -157,3 +182,11 @@ class FastEngine:
         finally:
             for block in skipped:
                 block.state = None
+
+
+def _shared_opening(prompts: Sequence[Tokens]) -> Tokens:
+    """What all prompts begin with, such as an instruction, if it is worth a pass of its own."""
+    first, last = min(prompts), max(prompts)
+    most = min(map(len, prompts)) - 1
+    length = next((i for i in range(most) if first[i] != last[i]), most)
+    return first[:length] if len(prompts) > 1 and length >= _SHORTEST_OPENING else ()

@@ -81,12 +81,12 @@ class LanguageModel:
             size = min(size, _MOST_TOKENS_ON_CPU // tokens)
         return max(1, size)
 
-    def batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+    def batches(self, lengths: Sequence[int], extra: int = 0) -> Iterator[list[int]]:
         """Indices of sequences of like length, so that little is spent on padding."""
         order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
         start = 0
         while start < len(order):
-            batch = order[start : start + self.batch_size(lengths[order[start]])]
+            batch = order[start : start + self.batch_size(lengths[order[start]], extra)]
             yield batch
             start += len(batch)
 

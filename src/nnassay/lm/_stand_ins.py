@@ -4,13 +4,16 @@ The model's forward method still makes the masks, positions, final norm and any 
 is why the fast path has no code for any one architecture.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
+
+Prefixes = Mapping[int, Sequence[Tensor]]
+"""Each layer's keys and values, as [prompt, head, position, size]."""
 
 
 @contextmanager
@@ -58,32 +61,17 @@ class ShortHead(nn.Module):
         return nn.functional.linear(hidden, self.weight, self.bias)
 
 
-class PrefixRecorder(DynamicCache):  # type: ignore[misc]
-    """Hands on each layer's keys and values as they are made, and keeps none itself."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        self.seen[layer_idx] = keys, values
-        return keys, values
-
-
 class PrefixCache(DynamicCache):  # type: ignore[misc]
     """Serves each row its prompt's keys and values, one layer at a time, and stores nothing.
 
     Args:
-        prefixes: Each layer's keys and values, as [prompt, head, position, size].
         prompts: Each row's prompt.
     """
 
-    def __init__(self, prefixes: Mapping[int, list[Tensor]], prompts: Tensor) -> None:
+    def __init__(self, prefixes: Prefixes, prompts: Tensor) -> None:
         super().__init__()
         self._prefixes, self._prompts = prefixes, prompts
-        self._length = next(iter(prefixes.values()))[0].shape[2]
+        self._length = next((keys.shape[2] for keys, _ in prefixes.values()), 0)
 
     def update(
         self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -108,3 +96,18 @@ class PrefixCache(DynamicCache):  # type: ignore[misc]
 
     def get_mask_sizes(self, query: int | Tensor, layer_idx: int = 0) -> tuple[int, int]:
         return self._length + (query if isinstance(query, int) else len(query)), 0
+
+
+class PrefixRecorder(PrefixCache):
+    """Also keeps each layer's keys and values as they are made, the prefix's included."""
+
+    def __init__(self, prefixes: Prefixes, prompts: Tensor) -> None:
+        super().__init__(prefixes, prompts)
+        self.seen: dict[int, Sequence[Tensor]] = {}
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, ...]:
+        joined = super().update(keys, values, layer_idx) if self._prefixes else (keys, values)
+        self.seen[layer_idx] = joined
+        return joined

@@ -25,10 +25,17 @@ def states_at(model: LanguageModel, texts: Texts) -> Tensor:
     return states
 
 
-def batched(model: LanguageModel, texts: Texts) -> Iterator[tuple[list[int], list[int]]]:
-    """Each batch's texts, and where its rows belong among those of all the texts."""
+def batched(
+    model: LanguageModel, texts: Texts, before: int = 0
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Each batch's texts, and where its rows belong among those of all the texts.
+
+    Args:
+        before: The tokens that precede each text, whose keys and values take memory too.
+    """
     starts = [0, *accumulate(len(positions) for _, positions in texts)]
-    for batch in model.batches([len(ids) for ids, _ in texts]):
+    kept = 16 * before * model.depth * model.width
+    for batch in model.batches([len(ids) for ids, _ in texts], extra=kept):
         yield batch, [row for i in batch for row in range(starts[i], starts[i + 1])]
 
 
