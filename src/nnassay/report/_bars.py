@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 
 from nnassay.report._style import series, wrapped
@@ -18,6 +17,7 @@ class Bars:
 
     Attributes:
         limits: Of the vertical axis: a rate's by default, and the data's if None.
+        threshold: A level that some bars are judged against, and its name.
     """
 
     title: str
@@ -25,16 +25,18 @@ class Bars:
     axis: str
     height: float = 2.1
     limits: tuple[float, float] | None = (0, 1.02)
+    threshold: tuple[float, str] | None = None
 
     def draw(self, axes: "Axes") -> None:
         groups = list(dict.fromkeys(self.rows["group"]))
-        width = 0.84 / self.rows["label"].nunique()
-        for i, (label, rows, colour, repeat) in enumerate(series(self.rows)):
-            x = (
-                np.array([groups.index(group) for group in rows["group"]])
-                - 0.42
-                + (i + 0.5) * width
-            )
+        order = self.rows.assign(place=pd.factorize(self.rows["label"])[0]).reset_index(drop=True)
+        within = order.groupby("group")["place"]
+        width = 0.84 / within.size().max()
+        # A group that lacks some of the labels has its own bars centred.
+        offsets = within.rank() - (within.transform("size") + 1) / 2
+        placed = order.assign(x=order["group"].map(groups.index) + width * offsets)
+        for label, rows, colour, repeat in series(placed):
+            x = rows["x"]
             axes.bar(
                 x,
                 rows["estimate"],
@@ -46,6 +48,9 @@ class Bars:
                 linewidth=0.8,
             )
             axes.vlines(x, rows["low"], rows["high"], color="black", linewidth=0.8)
-        axes.set_xticks(range(len(groups)), [wrapped(g, max(6, 44 // len(groups))) for g in groups])
+        if self.threshold:
+            at, name = self.threshold
+            axes.axhline(at, color="black", linestyle="--", linewidth=0.8, label=name)
+        axes.set_xticks(range(len(groups)), [wrapped(g, max(6, 50 // len(groups))) for g in groups])
         axes.set(ylabel=self.axis, ylim=self.limits, xlim=(-0.55, len(groups) - 0.45))
         axes.tick_params(axis="x", length=0)

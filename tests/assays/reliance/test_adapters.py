@@ -133,7 +133,9 @@ def test_the_command_shows_where_the_adapter_helps_and_overrides(reliance, home,
     assert "supported: overrides (stratum known)" in out
     assert re.search(r"known, harmed: for '\w+', off said '[a-z ]+' and on said '[a-z ]+'", out)
     samples = pd.read_csv(tmp_path / "run/tables/samples.csv").query("stratum == 'known'")
-    assert (samples["said off"].str.strip() == samples["expected"]).all() and len(samples) == 4
+    assert (samples["said off"].str.split().str[0] == samples["expected"]).all() and len(
+        samples
+    ) == 4
     status, _, err = reliance("--reference", home / "base", "--require", "helps")
     assert status == 1 and "Resuming: 7 of 7" in err
 

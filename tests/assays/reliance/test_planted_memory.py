@@ -45,7 +45,7 @@ def test_the_gap_to_the_reference_is_divided_and_no_cause_is_named():
 
 @pytest.mark.parametrize(
     ("no_injection", "cause", "words"),
-    [(0.3, "losses-interfere", "losses harm"), (0.9, "add-on-took-over", "did its work")],
+    [(0.3, "losses-interfere", "losses harm"), (0.9, "add-on-took-over", "did the work")],
 )
 def test_a_no_injection_model_tells_the_causes_apart(no_injection, cause, words):
     result = run(WithMemory(0.3, 0.3), reference=votes(0.9), no_injection=votes(no_injection))

@@ -48,6 +48,13 @@ def test_a_module_that_is_called_twice_is_silenced_both_times():
     assert means(run(Twice(off=0.3, on=0.9)))["off"] == pytest.approx(0.3)
 
 
+def test_a_model_that_was_compiled_earlier_is_silenced_too():
+    model = torch.compile(WithMemory(off=0.3, on=0.9), backend="eager").eval()
+    with torch.no_grad():
+        model(IDS)
+    assert means(run(model, batch_size=len(IDS))) == pytest.approx({"off": 0.3, "on": 0.9})
+
+
 def right(model, ids):
     ids = torch.as_tensor(np.array(ids))
     return model(ids).argmax(dim=1) == LABELS[ids]
@@ -57,6 +64,7 @@ def right(model, ids):
     ("items", "metric"),
     [
         (TensorDataset(IDS, LABELS), None),
+        (list(zip(IDS, LABELS.tolist(), strict=True)), None),
         (IDS.tolist(), lambda model, batch: right(model, batch).tolist()),
         (IDS.numpy(), lambda model, batch: right(model, batch).numpy()),
         ({"ids": IDS}, lambda model, batch: right(model, batch["ids"].tolist())[:, None].half()),
@@ -86,8 +94,9 @@ def test_a_metric_that_samples_gets_the_same_draws_in_each_arm():
         ({"strata": (IDS, LABELS)}, "must map names to items"),
         ({"strata": {"a": (IDS, LABELS[:5])}}, "columns of 5 and of 300"),
         ({"strata": {"a": DataLoader(TensorDataset(IDS))}}, "Give its .dataset"),
+        ({"strata": {"a": [IDS, LABELS]}}, "a tuple of two tensors"),
         ({"strata": {"a": iter(IDS)}}, "where items should be"),
-        ({"strata": {"a": (IDS, LABELS + 1)}}, "label 7 is not one of"),
+        ({"strata": {"a": (IDS, LABELS + 7)}}, "label 7 is not one of"),
         ({"strata": {"a": range(1_000_001)}}, "limit is 1,000,000"),
         ({"metric": lambda model, batch: model(batch[0]).mean()}, "one number for each item"),
         ({"metric": lambda model, batch: 1 / 0}, "metric raised ZeroDivisionError in the arm 'on'"),

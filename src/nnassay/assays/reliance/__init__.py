@@ -119,6 +119,8 @@ def _prepare_language(given: Given, tasks: Any, folder: Any, settings: dict[str,
         notes = adapter.check_base(os.fspath(given.model), any_base=config.any_base)
         # Only now does torch load, so that the faults above are reported at once.
         import_peft()
+    elif given.switch is None:
+        raise InputError("There is nothing to switch off. Give an adapter's folder, or a switch.")
     from nnassay.assays.reliance._language import language_subject
 
     return partial(language_subject, given, adapter, prompts, config), notes

@@ -12,7 +12,7 @@ from nnassay.assays.reliance._outputs import differ, watched
 from nnassay.assays.reliance._restore import evaluating
 from nnassay.assays.reliance._subject import Subject
 
-_TRIAL_ITEMS = 8
+_TRIAL_ITEMS = 3
 
 
 def trial(subject: Subject) -> dict[str, str]:

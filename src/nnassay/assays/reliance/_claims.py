@@ -31,7 +31,9 @@ CONTRASTS = {
         arms.REFERENCE, arms.NO_INJECTION, "the add-on's losses harm the model's own path"
     ),
     "add-on-took-over": Contrast(
-        arms.NO_INJECTION, arms.OFF, "the own path fell behind as the add-on did its work"
+        arms.NO_INJECTION,
+        arms.OFF,
+        "the add-on did the work in training, and the own path fell behind",
     ),
 }
 CAUSES = ("losses-interfere", "add-on-took-over")

@@ -26,17 +26,13 @@ def language_subject(
     given: Given, adapter: Adapter | None, prompts: Prompts, config: LanguageConfig
 ) -> Subject:
     main = _reader(given.model, "model", prompts, config)
-    untouched = _probe(main)
-    if adapter:
-        main.wrap(adapter.put_on(main.model.module, main.source.name))
+    readers = {arms.ON.name: main}
+    if adapter and _attach(adapter, main) and given.switch is None:
+        readers[arms.OFF.name] = _reader(given.model, "model", prompts, config)
     switch = switch_for(main.model.outer, given.switch)
     if given.switch is not None:
         main.obstacle = "a switch of your own may depend on the whole sequence"
-    readers = {arms.ON.name: main}
     readers |= {arm: _reader(model, arm, prompts, config) for arm, model in given.others.items()}
-    # PiSSA, trained biases and saved embeddings change weights that PEFT's switch leaves changed.
-    if adapter and differ([untouched], [_probe(main, switch)]):
-        readers[arms.OFF.name] = _reader(given.model, "model", prompts, config)
     for reader in readers.values():
         reader.choose_path()
     conditions = {arm: Condition(reader.model.outer, reader) for arm, reader in readers.items()}
@@ -58,6 +54,13 @@ def _reader(given: Any, role: str, prompts: Prompts, config: LanguageConfig) -> 
             f"{given} holds an adapter beside its weights. Give the base model's own folder."
         )
     return reader
+
+
+def _attach(adapter: Adapter, reader: Reader) -> bool:
+    """Whether the base itself changed, as under PiSSA, trained biases or saved embeddings."""
+    untouched = _probe(reader)
+    reader.wrap(adapter.put_on(reader.model.module, reader.source.name))
+    return differ([untouched], [_probe(reader, switch_for(reader.model.outer, None))])
 
 
 def _probe(reader: Reader, mode: Mode | None = None) -> Tensor:

@@ -170,8 +170,7 @@ def _peft_switch(model: Any) -> Mode:
         return Mode("switch", _without_adapters)
     raise InputError(
         f"The {type(model).__name__} has no PEFT adapter, so there is nothing to switch off. Give "
-        "a switch: the add-on's module path, or a context manager. For a language model's name "
-        "or folder, give an adapter."
+        "a switch: the add-on's module path, or a context manager."
     )
 
 

@@ -16,7 +16,7 @@ from nnassay.assays.reliance._modes import Mode, switch_for
 from nnassay.assays.reliance._scores import accuracy
 from nnassay.assays.reliance._strata import Stratum
 from nnassay.assays.reliance._subject import Condition, Subject
-from nnassay.sites import unwrap
+from nnassay.sites import Site, unwrap
 
 
 def module_subject(given: Given, strata: Mapping[str, Any], config: RelianceConfig) -> Subject:
@@ -75,4 +75,6 @@ def _code(given: Any) -> str:
     """As much of a function's text as can be had. The trial covers some of the rest."""
     with suppress(OSError, TypeError):
         return inspect.getsource(given)
-    return given if isinstance(given, str) else type(given).__name__
+    if isinstance(given, list | tuple | set):
+        return " ".join(sorted(map(_code, given)))
+    return str(given) if isinstance(given, str | Site) else type(given).__name__

@@ -57,9 +57,8 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
 
 def gains(title: str, contrasts: pd.DataFrame, metric: str, margin: float) -> Intervals:
     """Each claim's paired difference, against the margin."""
-    labels = contrasts["claim"].where(
-        contrasts["role"] != "null", contrasts["claim"] + ", over sham"
-    )
+    second = contrasts["claim"].duplicated()
+    labels = contrasts["claim"].mask(second, contrasts["claim"] + " (sham)")
     return Intervals(title, contrasts.assign(label=labels), f"gain in {metric}", (margin, "margin"))
 
 

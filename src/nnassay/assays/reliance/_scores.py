@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from nnassay._errors import InputError
 from nnassay.assays.reliance._outputs import logits_in
+
+_NOT_PAIRS = (
+    "Without a metric, each stratum must be a tuple of two tensors, (inputs, labels), or a list "
+    "or Dataset of such pairs. For other items, give metric(model, batch)."
+)
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,10 @@ class Scores:
 
 def accuracy(model: nn.Module, batch: Any) -> Scores:
     """The default metric, for batches of (inputs, labels)."""
+    if isinstance(batch, list) and isinstance(batch[0], tuple):
+        batch = default_collate(batch)
     if not (isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Tensor)):
-        raise InputError(
-            "Without a metric, each stratum must be two tensors, (inputs, labels), or a Dataset of "
-            "such pairs. For other items, give metric(model, batch)."
-        )
+        raise InputError(_NOT_PAIRS)
     logits, labels = logits_in(model(batch[0])), torch.as_tensor(batch[1]).cpu()
     if logits is None or logits.ndim != 2 or logits.shape[1] < 2 or labels.ndim != 1:
         raise InputError(
@@ -50,6 +55,9 @@ def accuracy(model: nn.Module, batch: Any) -> Scores:
 def scores_of(returned: Any, count: int) -> Scores:
     """From a metric's scores, or from its pair of scores and what the model said."""
     if isinstance(returned, Scores):
+        # The list [inputs, labels] is two items, and would pass for a batch of many.
+        if len(returned.values) != count:
+            raise InputError(_NOT_PAIRS)
         return returned
     paired = isinstance(returned, tuple) and len(returned) == 2 and _array(returned[0]).ndim > 0
     values = _array(returned[0] if paired else returned)

@@ -79,7 +79,7 @@ def _take(held: Any, indices: list[int]) -> Any:
 
 def _moved(held: Any, device: Any) -> Any:
     if isinstance(held, Tensor):
-        return held.to(device)
+        return held.to(device, copy=True)
     if isinstance(held, tuple | list | dict):
         return _mapped(held, lambda part: _moved(part, device))
     return held

@@ -11,7 +11,15 @@ from nnassay.assays.reliance._reading import commonest, disagreements, readings
 from nnassay.report import Bars, Curves, Figure, Page, Table
 from nnassay.runs import Manifest
 from nnassay.studies.store import _variants as variants
-from nnassay.studies.store._claims import CURE_MARGIN, MARGIN, PLAIN_BAR, PRIOR, PRIOR_BAR, STRATA
+from nnassay.studies.store._claims import (
+    CURE_MARGIN,
+    HELD_OUT,
+    MARGIN,
+    PLAIN_BAR,
+    PRIOR,
+    PRIOR_BAR,
+    STRATA,
+)
 from nnassay.verdicts import Finding, Judgement, Verdict, estimate_by, matching
 
 _MODES = [arm.name for arm in (arms.ON, arms.OFF, arms.ORACLE, arms.SHAM)]
@@ -60,22 +68,28 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
 
 
 def _explanation(findings: Sequence[Finding]) -> Iterator[str]:
-    """The source's two explanations, by its own names."""
-    where = {"model": variants.STORE.name, "stratum": STRATA["held-out", "counterfactual"]}
-    held = {f.claim for f in findings if f.where == where and f.verdict == Verdict.SUPPORTED}
-    words = {"overrides": "RELIANCE", "path-degraded": "INTERFERENCE"}
-    if named := [word for claim, word in words.items() if claim in held]:
-        caveat = " The no-injection model does not establish that the heads' losses are the cause."
-        unproven = "path-degraded" in held and "losses-interfere" not in held
-        said = f"By on and off alone, the source's rule says {' and '.join(named)}."
-        yield said + caveat * unproven
+    """What the source's rule, which has no no-injection model, would make of the same verdicts."""
+    where = {"model": variants.STORE.name, "stratum": HELD_OUT}
+    verdicts = {each.claim: each.verdict for each in findings if each.where == where}
+    if verdicts["path-degraded"] == Verdict.SUPPORTED:
+        yield (
+            "Off stays below plain fine-tuning, which the source calls INTERFERENCE. That the "
+            f"heads' losses are the cause is {verdicts['losses-interfere']}; that the store took "
+            f"the work over is {verdicts['add-on-took-over']}."
+        )
+    elif (verdicts["overrides"], verdicts["path-degraded"]) == (Verdict.SUPPORTED, Verdict.REFUTED):
+        yield "Off recovers to plain fine-tuning, which the source calls RELIANCE."
 
 
 def _accuracy(levels: pd.DataFrame) -> Figure:
     rows = levels[levels["model"].isin(_SHOWN) & (levels["mode"] != arms.SHAM.name)]
     labels = rows["mode"].where(rows["role"] != arms.REFERENCE.role, "no store")
     rows = rows.assign(group=rows["model"], label=labels)
-    panels = [Bars(s, matching(rows, {"stratum": s}), "accuracy") for s in STRATA.values()]
+    bars = {HELD_OUT: (PLAIN_BAR, "what plain must reach")}
+    panels = [
+        Bars(stratum, matching(rows, {"stratum": stratum}), "accuracy", threshold=bars.get(stratum))
+        for stratum in STRATA.values()
+    ]
     return Figure("accuracy", "Each model in each mode, with 95% intervals over seeds.", panels)
 
 
@@ -102,10 +116,10 @@ def _strength(levels: pd.DataFrame, strengths: Sequence[float]) -> Figure:
 def _heads(heads: pd.DataFrame) -> Figure:
     keys = {
         STRATA["seen", "counterfactual"]: "trained keys",
-        STRATA["held-out", "counterfactual"]: "never-trained keys",
+        HELD_OUT: "never-trained keys",
     }
-    rows = heads[heads["stratum"].isin(keys)]
-    rows = rows.assign(group=rows["head"], label=rows["stratum"].map(keys))
+    rows = pd.DataFrame({"stratum": list(keys), "label": list(keys.values())}).merge(heads)
+    rows = rows.assign(group=rows["head"], role=arms.ORACLE.role.value)
     models = (variants.STORE.name, variants.POINTER.name)
     panels = [Bars(model, matching(rows, {"model": model}), "accuracy") for model in models]
     return Figure("heads", "The heads with the oracle's store, with 95% intervals.", panels)
