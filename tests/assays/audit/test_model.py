@@ -268,6 +268,8 @@ X, Y = examples(20)
         (Net(), {"data": [(X, Y), (X[:, :1], Y)]}, r"Batch 1 has inputs of shape \(1,\)"),
         (Net(), {"data": X}, "no labels"),
         (Net(), {"data": "digits"}, "prepared as it takes them"),
+        (nn.Sequential(Net(), nn.Softmax(1)), {}, "returns probabilities"),
+        (Net(), {"credit": [X]}, "must be a function"),
         (Net(), {"frozen": 85}, "its accuracy from 0 to 1"),
         (Net(), {"frozen": lambda twin: None}, "changed none of its parameters"),
         (Net(), {"frozen": lambda twin: train(twin.requires_grad_(), 1)}, "block 'blocks.0'"),

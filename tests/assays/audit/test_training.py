@@ -159,6 +159,31 @@ def test_the_users_network_is_trained_and_an_edited_rule_is_not_resumed(tmp_path
         audit("dfa", architecture=network, penalties=0.1)
 
 
+class Forgetful(nnassay.Rule):
+    def credit(self, step):
+        self.traces = [state.mean(dim=0) for state in step.states]
+        return step.backprop()
+
+
+class Lazy(nnassay.Rule):
+    def credit(self, step):
+        if not hasattr(self, "matrix"):
+            self.matrix = torch.randn(2, 8)
+        return [step.error @ self.matrix] * 2
+
+
+class Prepared(Lazy):
+    def prepare(self, step):
+        self.matrix = torch.randn(2, 8)
+
+
+def test_a_matrix_made_on_the_first_call_is_the_one_that_is_measured():
+    rows = audit([Lazy, Prepared]).evidence.query("metric == 'cosine'")
+    assert rows.query("arm == 'lazy'")["value"].tolist() == (
+        rows.query("arm == 'prepared'")["value"].tolist()
+    )
+
+
 class Broken(nnassay.Rule):
     def credit(self, step):
         return step.no_such_thing
@@ -171,7 +196,11 @@ class Broken(nnassay.Rule):
         (Broken, {}, "rule broken raised AttributeError"),
         (nnassay.Rule, {}, "has no credit"),
         ([Broken(name="DFA"), "dfa"], {}, "Two rules have a name like"),
-        ("dfa", {"data": (X.flatten(1), Y), "augment": True}, "Only images can be augmented"),
+        ("dfa", {"data": (X.flatten(1), Y), "augment": True}, r"Give images as \(channels"),
+        ("dfa", {"data": (torch.randn(60, 8, 8, 3), Y), "architecture": "vit"}, "Give images as"),
+        (Forgetful, {}, "changes `traces` as it trains"),
+        ("dfa", {"architecture": nn.Sequential()}, "Give a function that builds it"),
+        ("dfa", {"width": 8192, "depth": 5}, "smaller network"),
         ("dfa", {"data": (X, 2 * Y)}, "no example of class 1"),
         ("dfa", {"data": (X, Y), "test": (X, Y + 1)}, "has the label 2"),
         ("dfa", {"blocks": ["0"]}, "`blocks` is for the audit of a trained model"),

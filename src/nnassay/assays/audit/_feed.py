@@ -24,7 +24,7 @@ class Feed:
             self._x, self._test_x = self._x[:, None], self._test_x[:, None]
         self.shape, self.classes = tuple(self._x.shape[1:]), len(data.classes)
         self.steps_an_epoch = -(-len(self._y) // config.batch_size)
-        self._dtype = getattr(torch, str(config.dtype))
+        self.dtype = getattr(torch, str(config.dtype))
         self._moments = _moments(self._x) if config.standardize else None
 
     def epoch(self, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -42,12 +42,12 @@ class Feed:
 
     def _as_inputs(self, x: Tensor) -> Tensor:
         if self._moments is None:
-            return x.to(self._dtype) if x.dtype == torch.uint8 or x.is_floating_point() else x
+            return x.to(self.dtype) if x.dtype == torch.uint8 or x.is_floating_point() else x
         mean, std = self._moments
         # Data such as years or prices may have its spread in digits that the network's dtype lacks.
         exact = torch.float32 if x.dtype == torch.uint8 else torch.float64
-        x = x.to(torch.promote_types(exact, self._dtype), copy=True)
-        return x.sub_(mean.to(x)).div_(std.to(x)).to(self._dtype)
+        x = x.to(torch.promote_types(exact, self.dtype), copy=True)
+        return x.sub_(mean.to(x)).div_(std.to(x)).to(self.dtype)
 
 
 def cropped_and_flipped(images: Tensor, generator: torch.Generator) -> Tensor:

@@ -11,7 +11,7 @@ from nnassay.sites import tensors_hash
 def code_hash(thing: object) -> str:
     """Of a function's code; or of a module's tensors, plain attributes and the user's methods.
 
-    It does not follow calls into other functions, nor the global variables that they read.
+    It does not follow calls into other functions, nor the outer variables that they read.
     """
     if not isinstance(thing, nn.Module):
         return digest(_described(thing))

@@ -27,6 +27,10 @@ def chain_of(model: nn.Module, blocks: Sequence[str], inputs: Inputs) -> tuple[C
                 f"'{path}' returns shape {tuple(seen.left[path].shape)} for {len(seen.logits)} "
                 "examples. Name blocks whose first axis runs over the examples."
             )
+    if (seen.logits >= 0).all() and ((seen.logits.sum(dim=1) - 1).abs() < 1e-2).all():
+        raise InputError(
+            f"{type(model).__name__} returns probabilities. Give it without its last softmax."
+        )
     branches = len(blocks) > 1 and all(seen.is_added(*pair) for pair in pairwise(blocks))
     for before, after in pairwise(blocks):
         feeding = seen.feeding(seen.entered[after])

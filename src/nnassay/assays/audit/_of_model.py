@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import nn
@@ -23,6 +23,7 @@ from nnassay.assays.audit._rows import SCHEMA, Row, Subject
 from nnassay.assays.audit._twin import fresh_twin
 from nnassay.assays.audit.diagnostics import shuffled
 from nnassay.data import check_labels, labels_of
+from nnassay.rules import Rule
 from nnassay.runs import Manifest, Result, run
 from nnassay.sites import preserved, tensors_hash, unwrap, usable_device
 
@@ -79,6 +80,8 @@ def _kind(model: nn.Module) -> str:
 
 
 def _specimen(model: nn.Module, data: object, extras: Extras, config: ModelConfig) -> Specimen:
+    if isinstance(extras.credit, Rule) or not (extras.credit is None or callable(extras.credit)):
+        raise InputError("`credit` must be a function, credit(states, error), that returns a list.")
     blocks = block_paths(model, extras.blocks)
     given = _checked(read_examples(data, config.examples))
     if config.device or config.dtype:
@@ -135,9 +138,9 @@ def _history(extras: Extras) -> tuple[list[Row], int]:
         rows = kept.astype(object).where(kept.notna(), None).to_dict("records")
     last = max((row["step"] for row in rows), default=-1)
     step = last + 1 if extras.step is None else extras.step
-    if not isinstance(step, int) or step <= last:
+    if not isinstance(step, Integral) or step <= last:
         raise InputError(f"The step cannot be {step!r}. Give a whole number above {last}.")
-    return rows, step
+    return rows, int(step)
 
 
 def _manifest(jobs: ModelJobs, extras: Extras, config: ModelConfig) -> Manifest:

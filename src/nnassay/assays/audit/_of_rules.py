@@ -7,23 +7,19 @@ from typing import Any
 
 import torch
 
-from nnassay._errors import InputError, first_line
 from nnassay._seeds import digest
 from nnassay.assays.audit._cases import Case, cases_of, plan
 from nnassay.assays.audit._claims import claims_for
-from nnassay.assays.audit._config import MIN_EXAMPLES, RuleConfig
-from nnassay.assays.audit._feed import Feed
+from nnassay.assays.audit._config import RuleConfig
 from nnassay.assays.audit._hashes import code_hash
 from nnassay.assays.audit._page import layout
+from nnassay.assays.audit._preflight import settled, tried_network
 from nnassay.assays.audit._rows import SCHEMA
 from nnassay.assays.audit._rule_jobs import RuleJobs
-from nnassay.assays.audit._training import Training
-from nnassay.data import DataSet, Examples
+from nnassay.data import DataSet
 from nnassay.rules import Rule
 from nnassay.runs import Manifest, Result, run
-from nnassay.sites import preserved, tensors_hash, usable_device
-
-_TRIAL_EXAMPLES = 8
+from nnassay.sites import preserved, tensors_hash
 
 
 def audit_rules(
@@ -36,12 +32,12 @@ def audit_rules(
 ) -> Result:
     """Each rule has its own settings, which may differ in network, length and penalties."""
     data = data.with_test()
-    setups = [(rule, _settled(config, data)) for rule, config in setups]
+    setups = [(rule, settled(config, data)) for rule, config in setups]
     several = len({config.architecture for _, config in setups}) > 1
     with preserved(), torch.enable_grad():
         cases, hashes = [], {"data": data.digest}
         for rule, config in setups:
-            network = _tried(rule, config, data).network
+            network = tried_network(rule, config, data)
             cases += cases_of(rule, config, len(network) - 2, several_networks=several)
             hashes[f"rule {rule.name}"] = code_hash(rule)
             if callable(config.architecture):
@@ -57,37 +53,6 @@ def audit_rules(
             workers=workers,
             show_progress=progress,
         )
-
-
-def _settled(config: RuleConfig, data: DataSet) -> RuleConfig:
-    assert data.test is not None
-    if len(data.test.y) < MIN_EXAMPLES:
-        raise InputError(
-            f"{data.name} has {len(data.test.y)} test examples. Give {MIN_EXAMPLES} or more."
-        )
-    if config.augment and data.train.x.ndim != 4:
-        raise InputError(
-            f"Only images can be augmented, and the examples of {data.name} have shape "
-            f"{data.train.x.shape[1:]}. Give (channels, height, width), or drop augment."
-        )
-    where = {"device": usable_device(config.device), "dtype": config.dtype or "float32"}
-    return config.model_copy(update=where).sized_for(len(data.train.y))
-
-
-def _tried(rule: Rule, config: RuleConfig, data: DataSet) -> Training:
-    """A fresh training, after a trial on a few examples has met any fault of rule or network."""
-    few = Examples(*(array[:_TRIAL_EXAMPLES] for array in data.train))
-    feed = Feed(DataSet(data.name, few, few, data.classes), config)
-    try:
-        Training(rule, feed, config, config.seed).epoch(0, max(config.penalties))
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"A training step by the rule {rule.name} raised {type(error).__name__}: "
-            f"{first_line(error)}. Check that rule and network fit examples of shape {feed.shape}."
-        ) from error
-    return Training(rule, feed, config, config.seed)
 
 
 def _manifest(cases: Sequence[Case], data: DataSet, hashes: dict[str, str]) -> Manifest:

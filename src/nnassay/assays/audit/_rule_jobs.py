@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nnassay._seeds import derive_seed
 from nnassay.assays.audit._cases import Case
-from nnassay.assays.audit._chain import Chain
 from nnassay.assays.audit._feed import Feed
 from nnassay.assays.audit._rows import Row
 from nnassay.assays.audit._training import Training
@@ -61,7 +60,7 @@ class RuleJobs(SharesCores):
             facts = {"epochs": facts["epochs"] + 1, "diverged": not math.isfinite(loss)}
             seen = [
                 {"metric": "loss", "value": loss},
-                *history_rows(_chain(training).trace(*probe)),
+                *history_rows(training.chain.trace(*probe)),
             ]
             when = {"split": "history", "seed": job.seed, "step": facts["epochs"]}
             rows += case.subject.labelled(seen, frozen=frozen, **when)
@@ -70,7 +69,7 @@ class RuleJobs(SharesCores):
 
     def _test(self, job: Job, case: Case, training: Training, trained: Artifact) -> list[Row]:
         training.restore(trained.arrays)
-        config, fetch, chain = case.config, self._feed.test, _chain(training)
+        config, fetch, chain = case.config, self._feed.test, training.chain
         rows = accuracy_rows(training.network, fetch, self._order, config.batch_size)
         if job.params["frozen"]:
             return rows
@@ -83,7 +82,3 @@ class RuleJobs(SharesCores):
         credits = dict(enumerate(credits_of(training.rule, Step(training.network, *probe))))
         seed = derive_seed(job.seed, "nulls")
         return rows + health + layer_rows(chain, chain.trace(*probe), credits, config.draws, seed)
-
-
-def _chain(training: Training) -> Chain:
-    return Chain(training.network, list(training.network._modules)[1:-1])

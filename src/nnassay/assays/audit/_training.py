@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
+from nnassay.assays.audit._chain import Chain
 from nnassay.assays.audit._config import RuleConfig
 from nnassay.assays.audit._feed import Feed
 from nnassay.assays.audit._networks import NETWORKS
@@ -35,15 +36,22 @@ class Training:
         self.network = _network(feed, config)
         self.rule = copy.deepcopy(rule)
         self._both = nn.ModuleDict({"network": self.network, "rule": self.rule})
-        self._both.to(config.device, getattr(torch, str(config.dtype))).eval()
+        self._both.to(config.device, feed.dtype).eval()
         torch.manual_seed(derive_seed(seed, "rule"))
-        self.rule.prepare(Step(self.network, *next(feed.epoch(seed)), progress=0.0))
-        self._both.to(config.device, getattr(torch, str(config.dtype)))
+        first = Step(self.network, *next(feed.epoch(seed)), progress=0.0)
+        self.rule.prepare(first)
+        self.rule.to(config.device, feed.dtype)
+        # What a rule makes on its first call must come from this seed too, in every job.
+        self.rule.credit(first)
         for block in list(self.network)[1:-1] if frozen else ():
             block.requires_grad_(False)
         self._helpers = [each for each in self.rule.parameters() if each.requires_grad]
         learners = [each for each in self._both.parameters() if each.requires_grad]
         self._optimizer = torch.optim.AdamW(learners, weight_decay=config.weight_decay, fused=True)
+
+    @property
+    def chain(self) -> Chain:
+        return Chain(self.network, list(self.network._modules)[1:-1])
 
     def epoch(self, epoch: int, penalty: float = 0.0) -> float:
         """Trains for the epoch of this number, from 0, and returns its mean loss."""
@@ -95,13 +103,19 @@ class Training:
 def _network(feed: Feed, config: RuleConfig) -> nn.Sequential:
     if isinstance(config.architecture, str):
         return NETWORKS[config.architecture](feed.shape, feed.classes, config.depth, config.width)
+    if isinstance(config.architecture, nn.Module):
+        raise InputError(
+            "The architecture is a network, and each seed needs first weights of its own. Give a "
+            "function that builds it."
+        )
     network = config.architecture()
     if not isinstance(network, nn.Sequential) or len(network) < 3:
         raise InputError(
             f"The architecture returned a {type(network).__name__}. Return "
             "nn.Sequential(stem, *blocks, head), with one block or more."
         )
-    return network
+    # The function may hand out layers that its caller still holds.
+    return copy.deepcopy(network)
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:
