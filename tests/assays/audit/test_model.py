@@ -240,6 +240,15 @@ def test_a_transformers_classifier_needs_no_arguments(kind):
     assert verdicts(result)["scale-stable"] == "supported"
 
 
+def test_the_head_of_a_plain_mlp_is_not_taken_for_a_block():
+    model = nn.Sequential(nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 5), nn.ReLU(), nn.Linear(5, 2))
+    assert "The 2 blocks '0' to '2'" in audit(model).notes[0]
+
+
+def tokens_first(state, block):
+    return block(state[None])[0]
+
+
 def side_by_side(state, block):
     return state + 0.5 * block(state)
 
@@ -256,6 +265,7 @@ X, Y = examples(20)
         (Net(), {"blocks": ["blocks.0", "blocks.0"]}, "'blocks.0' is named twice"),
         (Net(), {"blocks": ["blocks.7"]}, "its blocks are blocks.0 to blocks.2"),
         (Net(), {"blocks": []}, "is empty"),
+        (Net(join=tokens_first), {}, "first axis runs over the examples"),
         (Net(join=side_by_side), {}, "reaches 'blocks.2' around 'blocks.1'"),
         (Net(join=lambda h, block: block(block(h))), {}, "'blocks.0' is called more than once"),
         (Net(join=lambda h, block: h), {}, "'blocks.0' never fired"),
@@ -270,6 +280,7 @@ X, Y = examples(20)
         (Net(), {"data": "digits"}, "prepared as it takes them"),
         (nn.Sequential(Net(), nn.Softmax(1)), {}, "returns probabilities"),
         (Net(), {"credit": [X]}, "must be a function"),
+        (Net(), {"frozen": nn.Linear(5, 3)}, "Linear raised RuntimeError"),
         (Net(), {"frozen": 85}, "its accuracy from 0 to 1"),
         (Net(), {"frozen": lambda twin: None}, "changed none of its parameters"),
         (Net(), {"frozen": lambda twin: train(twin.requires_grad_(), 1)}, "block 'blocks.0'"),

@@ -51,6 +51,11 @@ class Chain:
         handles: dict[int, Tensor] = {}
 
         def tap(at: int, tensor: Tensor) -> Tensor:
+            if len(tensor) != len(labels):
+                raise InputError(
+                    f"'{self._site(at).path}' has a state of shape {tuple(tensor.shape)} for "
+                    f"{len(labels)} examples. Name blocks whose first axis runs over the examples."
+                )
             # A zero to differentiate by works for frozen models, and survives in-place operations.
             seen[at], handles[at] = tensor.detach(), torch.zeros_like(tensor, requires_grad=True)
             return self._shifted(handles, at, tensor)

@@ -134,11 +134,12 @@ def _layers(levels: Levels, shown: pd.DataFrame) -> Iterator[Curves]:
         own = shown.merge(matching(levels.of(metric, "layer"), {"role": "treatment"}))
         if own["estimate"].notna().any():
             rows = pd.concat([own, levels.null_of(metric, shown).assign(subject="null")])
+            rows = rows.drop(columns="role").assign(
+                label=rows["subject"], x=rows["layer"].astype(int)
+            )
             yield Curves(
                 "",
-                rows.assign(label=rows["subject"], x=rows["layer"].astype(int)).drop(
-                    columns="role"
-                ),
+                rows,
                 ("layer", _AXES[metric]),
                 limits=None,
                 ticked=rows["layer"].max() < 16,

@@ -30,5 +30,6 @@ def _rule(source: object) -> Rule:
     if isinstance(source, str) and source in RULES:
         return RULES[source]()
     raise InputError(
-        f"There is no rule {source!r}. Use {', '.join(RULES)}, or a subclass of nnassay.Rule."
+        f"There is no rule {source!r}. Use {', '.join(RULES)}, a subclass of nnassay.Rule, "
+        "or in Python a trained torch.nn.Module."
     )

@@ -15,22 +15,20 @@ from nnassay.sites import Site, edit, unwrap
 _FIX = "Name blocks that follow one another, in the order in which they run."
 
 
-def chain_of(model: nn.Module, blocks: Sequence[str], inputs: Inputs) -> tuple[Chain, int]:
+def chain_of(
+    model: nn.Module, blocks: Sequence[str], inputs: Inputs, *, found: bool = False
+) -> tuple[Chain, int]:
     """The chain, and the number of classes.
 
     Steps without parameters, such as an activation or a pooling, may lie between blocks.
+
+    Args:
+        found: Whether the blocks were not named by the user, and so may end with the head.
     """
     seen = _Pass(model, blocks, inputs)
-    for path in blocks:
-        if len(seen.left[path]) != len(seen.logits):
-            raise InputError(
-                f"'{path}' returns shape {tuple(seen.left[path].shape)} for {len(seen.logits)} "
-                "examples. Name blocks whose first axis runs over the examples."
-            )
-    if (seen.logits >= 0).all() and ((seen.logits.sum(dim=1) - 1).abs() < 1e-2).all():
-        raise InputError(
-            f"{type(model).__name__} returns probabilities. Give it without its last softmax."
-        )
+    is_head = seen.left[blocks[-1]].shape == seen.logits.shape and blocks[-1] not in seen.after
+    if found and is_head:
+        return chain_of(model, blocks[:-1], inputs)
     branches = len(blocks) > 1 and all(seen.is_added(*pair) for pair in pairwise(blocks))
     for before, after in pairwise(blocks):
         feeding = seen.feeding(seen.entered[after])
@@ -54,6 +52,24 @@ def chain_of(model: nn.Module, blocks: Sequence[str], inputs: Inputs) -> tuple[C
     return Chain(model, blocks, branches), seen.logits.shape[1]
 
 
+def tried_logits(model: nn.Module, inputs: Inputs) -> Tensor:
+    """`logits_of` for a model that has not yet been seen to run."""
+    try:
+        logits = logits_of(model, inputs)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{type(model).__name__} raised {type(error).__name__} on the examples: "
+            f"{first_line(error)}. Give them as its forward takes them."
+        ) from error
+    if (logits >= 0).all() and ((logits.sum(dim=1) - 1).abs() < 1e-2).all():
+        raise InputError(
+            f"{type(model).__name__} returns probabilities. Give it without its last softmax."
+        )
+    return logits
+
+
 class _Pass:
     """A pass whose graph is cut at each block's output.
 
@@ -68,21 +84,12 @@ class _Pass:
         self._last: str | None = None
         edits = {Site(path, side="input"): partial(self._enter, path) for path in blocks}
         edits |= {Site(path): partial(self._leave, path) for path in blocks}
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(edit(model, edits))
-                for name, module in unwrap(model).named_modules():
-                    if next(module.parameters(recurse=False), None) is not None:
-                        hook = partial(self._ran, name)
-                        stack.enter_context(module.register_forward_pre_hook(hook))
-                self.logits = logits_of(model, inputs)
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"{type(model).__name__} raised {type(error).__name__} on the examples: "
-                f"{first_line(error)}. Give them as its forward takes them."
-            ) from error
+        with ExitStack() as stack:
+            stack.enter_context(edit(model, edits))
+            for name, module in unwrap(model).named_modules():
+                if next(module.parameters(recurse=False), None) is not None:
+                    stack.enter_context(module.register_forward_pre_hook(partial(self._ran, name)))
+            self.logits = tried_logits(model, inputs)
 
     def feeding(self, tensor: Tensor) -> list[str]:
         """The blocks whose outputs reach the tensor without passing through another block."""

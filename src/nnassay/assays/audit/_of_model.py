@@ -16,7 +16,7 @@ from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import MIN_EXAMPLES, ModelConfig
 from nnassay.assays.audit._examples import Given, read_examples
 from nnassay.assays.audit._hashes import code_hash
-from nnassay.assays.audit._links import chain_of
+from nnassay.assays.audit._links import chain_of, tried_logits
 from nnassay.assays.audit._model_jobs import Credit, Frozen, ModelJobs, Specimen, place_of
 from nnassay.assays.audit._page import layout
 from nnassay.assays.audit._rows import SCHEMA, Row, Subject
@@ -89,8 +89,8 @@ def _specimen(model: nn.Module, data: object, extras: Extras, config: ModelConfi
         model = copy.deepcopy(model).to(
             device, getattr(torch, config.dtype) if config.dtype else None
         )
-    # Three examples, so that an axis of two classes or two tokens is not taken for theirs.
-    chain, classes = chain_of(model.eval(), blocks, given.inputs(torch.arange(3), *place_of(model)))
+    few = given.inputs(torch.arange(MIN_EXAMPLES), *place_of(model))
+    chain, classes = chain_of(model.eval(), blocks, few, found=extras.blocks is None)
     check_labels("The data", given.labels.numpy(), classes)
     numbers = sum(column[0].numel() for column in given.columns.values())
     at_once = config.batch_size or min(max(_PASS_NUMBERS // numbers, 1), _MOST_AT_ONCE)
@@ -121,7 +121,11 @@ def _twin_arm(frozen: Frozen | None, specimen: Specimen) -> str | float | None:
             f"`frozen` cannot be {frozen!r}. Give a model that was trained with its blocks frozen, "
             "its accuracy from 0 to 1, or a function that trains the model that it is given."
         )
-    if not isinstance(frozen, nn.Module):
+    if isinstance(frozen, nn.Module):
+        tried_logits(
+            frozen.eval(), specimen.given.inputs(specimen.order[:MIN_EXAMPLES], *place_of(frozen))
+        )
+    else:
         fresh_twin(specimen.chain.model, specimen.chain.blocks)
     return "blocks frozen"
 
@@ -146,22 +150,16 @@ def _history(extras: Extras) -> tuple[list[Row], int]:
 def _manifest(jobs: ModelJobs, extras: Extras, config: ModelConfig) -> Manifest:
     own = jobs.specimen
     device, dtype = place_of(own.chain.model)
-    frozen = extras.frozen
+    what = {"model": _kind(own.chain.model), "blocks": list(own.chain.blocks), "step": jobs.step}
+    used = {"device": str(device), "dtype": str(dtype).removeprefix("torch."), "probe": own.probe}
     return Manifest(
         assay="audit",
-        config={
-            "model": _kind(own.chain.model),
-            "blocks": list(own.chain.blocks),
-            "step": jobs.step,
-        }
-        | config.model_dump(mode="json")
-        | config.thresholds
-        | {"device": str(device), "dtype": str(dtype).removeprefix("torch."), "probe": own.probe},
+        config=what | config.model_dump(mode="json") | config.thresholds | used,
         hashes={
             "weights": tensors_hash(own.chain.model.state_dict()),
             "data": tensors_hash(own.given.columns | {"labels": own.given.labels}),
             "credit": code_hash(extras.credit),
-            "frozen baseline": code_hash(frozen),
+            "frozen baseline": code_hash(extras.frozen),
             "earlier audits": digest(jobs.history),
         },
         details={"examples": len(own.order), "subjects": [asdict(jobs.subject)]},
