@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from nnassay import stats
 from nnassay.verdicts import _single
@@ -14,7 +15,7 @@ from nnassay.verdicts._agreement import AgreementCase, Paired
 from nnassay.verdicts._claim import Claim
 from nnassay.verdicts._contrast import Contrast
 from nnassay.verdicts._finding import Finding, Verdict
-from nnassay.verdicts._rows import ESTIMATE_COLUMNS, estimate_by, matching, sample_of
+from nnassay.verdicts._rows import ESTIMATE_COLUMNS, Scopes, estimate_by, sample_of
 from nnassay.verdicts._wording import finding_for
 
 
@@ -35,9 +36,9 @@ class Judgement:
     @cached_property
     def arms(self) -> pd.DataFrame:
         """The estimate and interval of every arm in the scope of any claim."""
-        frames = []
+        frames, scopes = [], Scopes(self.evidence)
         for claim in {_key(claim): claim for claim in self.claims}.values():
-            rows = matching(self.evidence, claim.scope | {"metric": claim.metric})
+            rows = scopes.rows(claim.scope | {"metric": claim.metric})
             by = [*claim.scope, "metric", "arm", "role"]
             frames.append(estimate_by(rows, by, claim.units, claim.scale))
         return pd.concat(frames, ignore_index=True)
@@ -77,12 +78,15 @@ class _Samples:
     """Each arm's sample in each scope, made once however many claims share it."""
 
     def __init__(self, evidence: pd.DataFrame) -> None:
-        self._evidence = evidence
+        self._scopes = Scopes(evidence)
         self._made: dict[tuple[object, ...], dict[str, stats.Sample]] = {}
         self._paired: dict[tuple[object, ...], Paired] = {}
 
     def rows(self, claim: Claim) -> pd.DataFrame:
-        return matching(self._evidence, claim.scope | {"metric": claim.metric})
+        return self._scopes.rows(claim.scope | {"metric": claim.metric})
+
+    def noted_values(self, claim: Claim) -> tuple[stats.Floats, NDArray[np.object_]]:
+        return self._scopes.noted_values(claim.scope | {"metric": claim.metric, "arm": claim.arm})
 
     def of(self, claim: Claim) -> dict[str, stats.Sample]:
         if _key(claim) not in self._made:
@@ -105,7 +109,7 @@ class _Case:
     def __init__(self, claim: Claim, samples: _Samples) -> None:
         self.claim = claim
         exact = claim.kind == "exact"
-        self._rows = matching(samples.rows(claim), {"arm": claim.arm}) if exact else pd.DataFrame()
+        self._checked = samples.noted_values(claim) if exact else None
         self._samples = {} if exact else samples.of(claim)
         self._gap = self._unusable_rows()
         self._contrast = Contrast(claim, self._samples) if claim.kind == "contrast" else None
@@ -127,11 +131,11 @@ class _Case:
             return _single.estimate(claim, self._samples)
         if self._contrast:
             found = self._contrast.finding(adjusted_p, family_size)
-        elif claim.kind == "threshold":
+        elif self._checked:
+            found = _single.exact(claim, *self._checked)
+        else:
             mean = stats.mean(self._samples[claim.arm])
             found = _single.threshold(claim, mean, adjusted_p, family_size)
-        else:
-            found = _single.exact(claim, self._rows)
         if self._fault:
             reason = f"The run cannot test this claim, because {self._fault}."
             return replace(found, verdict=Verdict.INVALID, reason=reason)
@@ -157,9 +161,9 @@ class _Case:
 
     def _unusable_rows(self) -> str | None:
         values = {arm: sample.values for arm, sample in self._samples.items()}
-        if len(rows := self._rows):
-            explained = rows["value"].isna() & (rows["note"].notna() if "note" in rows else False)
-            values[self.claim.arm] = rows["value"][~explained].to_numpy(dtype=float)
+        if self._checked and len(self._checked[0]):
+            checked, notes = self._checked
+            values[self.claim.arm] = checked[~np.isnan(checked) | pd.isna(notes)]
         number = "finite number" if self.claim.scale == "linear" else "finite number above 0"
         for arm in self.claim.arms:
             if arm not in values:

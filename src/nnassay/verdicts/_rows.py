@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from nnassay import stats
 
@@ -17,6 +19,36 @@ def matching(rows: pd.DataFrame, scope: Mapping[str, object]) -> pd.DataFrame:
     for column, value in scope.items():
         keep &= (rows[column] == value).to_numpy(dtype=bool, na_value=False)
     return rows[keep]
+
+
+class Scopes:
+    """The evidence, grouped once for each set of columns, however many claims pick rows by it."""
+
+    def __init__(self, evidence: pd.DataFrame) -> None:
+        self._evidence = evidence
+        self._groups: dict[tuple[str, ...], dict[object, NDArray[np.intp]]] = {}
+
+    def rows(self, scope: Mapping[str, object]) -> pd.DataFrame:
+        return self._evidence.iloc[self._places(scope)]
+
+    def noted_values(self, scope: Mapping[str, object]) -> tuple[stats.Floats, NDArray[np.object_]]:
+        """The rows' values, and their notes or None."""
+        places = self._places(scope)
+        return self._columns[0][places], self._columns[1][places]
+
+    @cached_property
+    def _columns(self) -> tuple[stats.Floats, NDArray[np.object_]]:
+        both = self._evidence.reindex(columns=["value", "note"])
+        notes = both["note"].astype(object).to_numpy(na_value=None)
+        return both["value"].to_numpy(dtype=float), notes
+
+    def _places(self, scope: Mapping[str, object]) -> NDArray[np.intp]:
+        columns, labels = tuple(scope), tuple(scope.values())
+        if columns not in self._groups:
+            by = list(columns) if len(columns) > 1 else columns[0]
+            self._groups[columns] = self._evidence.groupby(by, sort=False).indices
+        key = labels if len(columns) > 1 else labels[0]
+        return self._groups[columns].get(key, np.empty(0, dtype=np.intp))
 
 
 def sample_of(rows: pd.DataFrame, units: Sequence[str], scale: str = "linear") -> stats.Sample:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import pandas as pd
+import numpy as np
+from numpy.typing import NDArray
 
 from nnassay import stats
 from nnassay.verdicts._claim import Claim
@@ -31,22 +32,22 @@ def threshold(claim: Claim, mean: stats.Estimate, adjusted_p: float, family_size
     return finding_for(claim, Verdict.INCONCLUSIVE, reason, mean)
 
 
-def exact(claim: Claim, rows: pd.DataFrame) -> Finding:
+def exact(claim: Claim, values: stats.Floats, notes: NDArray[np.object_]) -> Finding:
     """Whether every value, or every one up to the quantile, is zero to within the tolerance."""
-    sizes = rows["value"].abs()
-    notes = rows.get("note", pd.Series(None, rows.index, dtype=object))
-    worst = float(sizes.quantile(claim.quantile, "higher"))
-    holds = not worst > claim.margin
-    if holds and sizes.hasnans:
-        return finding_for(claim, Verdict.INCONCLUSIVE, notes[sizes.isna()].iloc[0])
-    reason = notes[sizes == worst].iloc[0]
-    if pd.isna(reason):
+    lost = np.isnan(values)
+    ranked = np.sort(np.abs(values[~lost]))
+    worst = float(ranked[math.ceil(claim.quantile * (len(ranked) - 1))]) if len(ranked) else 0.0
+    holds = worst <= claim.margin
+    if lost.any() and (holds or lost.all()):
+        return finding_for(claim, Verdict.INCONCLUSIVE, notes[lost][0])
+    reason = notes[np.abs(values) == worst][0]
+    if reason is None:
         which = "largest" if claim.quantile == 1 else f"{claim.quantile:g} quantile of the"
         reason = (
             f"the {which} {claim.metric} of '{claim.arm}' is {worst:.3g}, "
             f"{'within' if holds else 'past'} the tolerance of {claim.margin:.3g}"
         )
-    largest = stats.Estimate(worst, len(rows), "row", "exact check")
+    largest = stats.Estimate(worst, len(values), "row", "exact check")
     return finding_for(claim, Verdict.SUPPORTED if holds else Verdict.REFUTED, reason, largest)
 
 
