@@ -1,10 +1,12 @@
 """`nnassay forecast`."""
 
+from contextlib import nullcontext
 from typing import Annotated
 
 from typer import Option
 
 from nnassay.cli import _options as shared
+from nnassay.cli._factory import Factory
 from nnassay.cli._verdicts import check_required, conclude
 
 
@@ -15,6 +17,10 @@ def forecast(
         Option(metavar="NAME_OR_DIR", help="digits, mnist1d, an .npz file or a data set's folder."),
     ],
     out: shared.Out,
+    model: Annotated[
+        str | None,
+        Option(metavar="FILE.py:FACTORY", help="Your own function or class that makes an MLP."),
+    ] = None,
     rule: Annotated[str | None, Option(metavar="fa|dfa", help="The rule. [default: fa]")] = None,
     steps: Annotated[int | None, Option(help="The step to forecast. [default: 50]")] = None,
     observed: Annotated[int | None, Option(help="Steps to train first. [default: 10]")] = None,
@@ -79,4 +85,6 @@ def forecast(
     measured = settings.get("measure") is True
     check_required(require, [COSTS_LOSS, BEATS_BASELINE] if measured else [COSTS_LOSS])
     processes = settings.pop("workers", 1)
-    conclude(forecast_with(data, None, settings, out=out, workers=processes), out, require)
+    with Factory.named(model).loaded() if model else nullcontext() as make:
+        result = forecast_with(data, make, settings, out=out, workers=processes)
+    conclude(result, out, require)

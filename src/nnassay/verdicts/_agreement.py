@@ -25,18 +25,16 @@ _BLOW_UP = 20
 """An error this many times the upper quartile is of a kind that a sample may miss altogether."""
 
 
-class Paired:
+class Paired(dict[str, stats.Floats]):
     """Each arm's values side by side, in clusters (the first unit) within cells (the strata)."""
 
     def __init__(self, rows: pd.DataFrame, units: Sequence[str]) -> None:
         keys = list(dict.fromkeys(["stratum", *units, stats.DRAW]))
-        self.values = rows.pivot(index=keys, columns="arm", values="value")
-        cells, self._names = self.values.index.get_level_values(0).factorize()
-        labels = self.values.index.get_level_values(1).factorize()[0]
+        wide = rows.pivot(index=keys, columns="arm", values="value")
+        super().__init__({arm: column.to_numpy(dtype=float) for arm, column in wide.items()})
+        cells, self._names = wide.index.get_level_values(0).factorize()
+        labels = wide.index.get_level_values(1).factorize()[0]
         self.clusters = stats.Clusters(cells, labels, units[0])
-
-    def __getitem__(self, arm: str) -> stats.Floats:
-        return self.values[arm].to_numpy(dtype=float)
 
     @property
     def lone_cell(self) -> str | None:
@@ -118,10 +116,10 @@ class AgreementCase:
 
     def _unusable_rows(self) -> str | None:
         for arm in self.claim.arms:
-            if arm not in self._paired.values:
+            if arm not in self._paired:
                 return f"the evidence has no {self.claim.metric} rows of '{arm}'"
             if lost := int((~np.isfinite(self._paired[arm])).sum()):
-                return f"'{arm}' has no finite value in {lost} of {len(self._paired.values)} rows"
+                return f"'{arm}' has no finite value in {lost} of {len(self._paired[arm])} rows"
         return None
 
     def _undefined(self) -> str | None:

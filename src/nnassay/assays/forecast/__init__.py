@@ -110,10 +110,10 @@ def calibration(
         >>> rows = pd.DataFrame({
         ...     "depth": 2, "width": 64, "init_seed": [0, 1, 2, 3],
         ...     "empirical_gap": [0.50, 0.40, 0.60, 0.50],
-        ...     "my_gap": [0.55, 0.44, 0.54, 0.45],
+        ...     "my_gap": [0.56, 0.44, 0.55, 0.45],
         ... })
         >>> [(f.claim, f.figures) for f in nnassay.calibration(rows).findings[:2]]
-        [('mae', '0.05 [0.04, 0.06]'), ('relative-mae', '0.10 [0.10, 0.10]')]
+        [('mae', '0.05 [0.04, 0.06]'), ('relative-mae', '0.10 [0.08, 0.13]')]
 
     Args:
         rows: A DataFrame or a file, with the columns `depth`, `width`, `init_seed` and

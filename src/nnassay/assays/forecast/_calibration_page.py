@@ -6,7 +6,7 @@ from nnassay.assays.forecast._arms import TITLES, TRUTH
 from nnassay.assays.forecast._panels import Diagonal, Whiskers, greys
 from nnassay.report import COLOURS, SHADES, Figure, Page, Table, paged
 from nnassay.runs import Manifest
-from nnassay.verdicts import Claim, Judgement, matching, standard_errors_by
+from nnassay.verdicts import Claim, Finding, Judgement, matching, standard_errors_by
 
 _HEADINGS = {"mae": "MAE", "relative-mae": "Relative MAE", "correlation": "Correlation"}
 _SCATTERS = 3
@@ -44,7 +44,7 @@ def method(judgement: Judgement) -> str:
 
 
 def metrics_table(judgement: Judgement) -> Table:
-    found = {(f.claim, f.where.get("predictor")): f.figures for f in judgement.findings}
+    found = {(f.claim, f.where.get("predictor")): _cell(f) for f in judgement.findings}
     rows = [
         {"Predictor": TITLES.get(arm, arm)}
         | {heading: found[name, arm] for name, heading in _HEADINGS.items()}
@@ -80,7 +80,7 @@ def figures(judgement: Judgement) -> list[Figure]:
             Whiskers(
                 f"{next(letters)}Residuals by {by}",
                 _residuals(wide, arms[:_MOST_SERIES], by, unit),
-                (by, "predicted minus measured"),
+                (by, "predicted − measured"),
                 colours,
                 reach,
             )
@@ -97,6 +97,18 @@ def figures(judgement: Judgement) -> list[Figure]:
         Figure("finite_time_calibration", caption, panels),
         *paged("further_predictors", "Each run's forecast against its measured gap.", further),
     ]
+
+
+def _cell(finding: Finding) -> str:
+    """Three significant digits throughout, so that a column reads evenly."""
+    if finding.estimate is None:
+        return "undefined"
+    value, *ends = (
+        f"{each:z#.3g}".removesuffix(".")
+        for each in (finding.estimate, finding.low, finding.high)
+        if each is not None
+    )
+    return f"{value} [{', '.join(ends) or 'no interval'}]"
 
 
 def _predictors(judgement: Judgement) -> dict[str, Claim]:

@@ -136,7 +136,7 @@ class Start:
         )
 
     def _curve(self, draw: int, arm: Arm, gaps: Losses) -> Iterator[Row]:
-        spaced = np.linspace(0, self._config.steps, _CURVE_POINTS).round().astype(int).tolist()
+        spaced = np.linspace(1, self._config.steps, _CURVE_POINTS).round().astype(int).tolist()
         for step in sorted({*spaced, self._config.observed}):
             yield self._row(draw, arm, "curve", gaps[step], step=step)
 

@@ -74,13 +74,15 @@ def modules_of(model: Model, config: ForecastConfig) -> list[nn.Module]:
             torch.manual_seed(derive_seed(config.seed, "weights", init))
             try:
                 made.append(model())
+            except InputError:
+                raise
             except Exception as error:  # the user's own code
                 raise InputError(
                     f"Calling the model's factory failed: {first_line(error)}. Give an nn.Module, "
                     "or a function of no arguments that returns one."
                 ) from error
         if not isinstance(made[-1], nn.Module):
-            raise InputError(f"The factory gave a {type(made[-1]).__name__}. Return an nn.Module.")
+            raise InputError(f"The factory gave {made[-1]!r:.40}. Return an nn.Module.")
     return made
 
 

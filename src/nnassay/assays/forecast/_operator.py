@@ -7,7 +7,7 @@ FA and DFA it is not symmetric.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -30,11 +30,18 @@ def matrix(state: State) -> Tensor:
     units = torch.eye(outputs).to(state.residual)[:, None].expand(outputs, n, outputs)
     true = state.signals(units, None)
     sent = state.signals(units, state.feedback) if state.feedback else true
-    total = state.residual.new_zeros(outputs, n, outputs, n)
-    for layer, h, left, right in zip(state.mlp.layers, state.inputs, true, sent, strict=True):
-        gram = h @ h.T if layer.bias is None else h @ h.T + 1
-        overlap = left.flatten(0, 1) @ right.flatten(0, 1).T
-        total.addcmul_(overlap.view_as(total), gram[:, None])
+
+    def gram(layer: int) -> Tensor:
+        h = state.inputs[layer]
+        return (h @ h.T).add_(state.mlp.layers[layer].bias is not None)
+
+    def term(layer: int) -> Tensor:
+        overlap = true[layer].flatten(0, 1) @ sent[layer].flatten(0, 1).T
+        return overlap.view(outputs, n, outputs, n).mul_(gram(layer)[:, None])
+
+    total = reduce(Tensor.add_, map(term, range(len(true) - 1)))
+    # The last layer's signals are unit vectors, so it adds to the blocks with c = c' alone.
+    total.diagonal(dim1=0, dim2=2).add_(gram(-1)[..., None])
     return total.permute(1, 0, 3, 2).reshape(n * outputs, n * outputs)
 
 

@@ -71,12 +71,12 @@ def _function(root: nn.Module, nodes: Sequence[fx.Node]) -> Activation:
     graph = fx.Graph()
     copies = {nodes[0]: graph.placeholder("z")}
     for node in nodes[1:]:
+        if node is nodes[-1] and len(node.all_input_nodes) != 1:
+            raise InputError(f"The model returns more than its last layer's output. {_NEEDS}")
         if any(source not in copies for source in node.all_input_nodes):
             raise InputError(f"The model's '{node.name}' takes a skip connection. {_NEEDS}")
         if node is not nodes[-1]:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-    if len(nodes[-1].all_input_nodes) != 1:
-        raise InputError(f"The model returns more than its last layer's output. {_NEEDS}")
     graph.output(copies[nodes[-1].all_input_nodes[0]])
     return fx.GraphModule(root, graph)
 
