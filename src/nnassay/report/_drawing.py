@@ -9,6 +9,7 @@ from nnassay.report._style import wrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure as Canvas
 
 COLUMN_INCHES = 3.4
 DPI = 200
@@ -66,9 +67,7 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
             handles, labels = axes.get_legend_handles_labels()
             legend |= dict(zip(labels, handles, strict=True))
         if legend:
-            canvas.legend(
-                list(legend.values()), list(legend), loc="outside lower center", ncols=3 * across
-            )
+            _add_legend(canvas, legend, across)
         files = []
         for form in formats:
             buffer = io.BytesIO()
@@ -76,6 +75,18 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
             canvas.savefig(buffer, format=form, dpi=DPI, metadata=undated)
             files.append(buffer.getvalue())
     return files
+
+
+def _add_legend(canvas: "Canvas", entries: dict[str, Any], across: int) -> None:
+    """In as many columns as fit the width. The figure grows by the lines that it then needs."""
+    labels = [wrapped(label, 48) for label in entries]
+    for count in range(min(3 * across, len(labels)), 0, -1):
+        legend = canvas.legend(entries.values(), labels, loc="outside lower center", ncols=count)
+        width, height = legend.get_window_extent().size / canvas.dpi
+        if width <= COLUMN_INCHES * across or count == 1:
+            break
+        legend.remove()
+    canvas.set_figheight(canvas.get_figheight() + max(0, height - 0.35))
 
 
 def _spell_out_powers(axes: "Axes") -> None:
