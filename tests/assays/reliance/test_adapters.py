@@ -13,6 +13,8 @@ import torch
 from planted_memory import verdicts
 
 import nnassay
+from nnassay.assays.reliance._config import LanguageConfig
+from nnassay.assays.reliance._tasks import prompts_for
 from nnassay.data import load_task
 
 WORDS = [item.input for item in load_task("morph").items[:24]]
@@ -173,6 +175,12 @@ def test_adapters_loaded_by_transformers_and_silenced_by_path_agree(home):
         assert supported(result) == [("overrides", "known")]
 
 
+def test_an_adapter_in_memory_that_rewrote_its_base_gets_a_warning():
+    model = adapted(peft.LoraConfig(**LORA, init_lora_weights="pissa"))
+    result = nnassay.reliance((model, tiny.tokenizer()), [("go", "went")], progress=False)
+    assert "'off' is not the base model" in str(result)
+
+
 def test_a_merged_adapter_is_refused():
     model = adapted(peft.LoraConfig(**LORA))
     model.merge_adapter()
@@ -181,9 +189,6 @@ def test_a_merged_adapter_is_refused():
 
 
 def test_examples_never_hold_a_scored_item():
-    from nnassay.assays.reliance._config import LanguageConfig
-    from nnassay.assays.reliance._tasks import prompts_for
-
     prompts = prompts_for("antonym", LanguageConfig(shots=3, template="{input}={output};"))
     asked = prompts.strata["antonym"]
     shown = {pair.split("=")[0] for each in asked for pair in each.prompt.split(";")[:-1]}
@@ -228,7 +233,14 @@ def test_bad_files_in_the_folder_are_named(reliance, edited):
     weights.rename(weights.with_suffix(".bin"))
     assert re.search("has no weights.* pickle", reliance(adapter=weights.parent)[2])
     assert "task type SEQ_CLS" in reliance(adapter=edited(task_type="SEQ_CLS"))[2]
+    assert "PEFT cannot read" in reliance(adapter=edited(peft_type="lora"))[2]
     assert "other code" in reliance(adapter=edited(megatron_config={"a": 1}))[2]
+
+
+def test_a_key_that_peft_passes_over_is_noted(home, edited):
+    folder = edited(from_a_later_version=1)
+    result = nnassay.reliance(home / "base", [("go", "went")], adapter=folder, progress=False)
+    assert "from_a_later_version" in result.notes[0]
 
 
 def test_a_missing_extra_gives_the_install_command(reliance, monkeypatch):

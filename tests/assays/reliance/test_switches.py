@@ -100,6 +100,7 @@ def test_a_metric_that_samples_gets_the_same_draws_in_each_arm():
         ({"strata": {"a": range(1_000_001)}}, "limit is 1,000,000"),
         ({"metric": lambda model, batch: model(batch[0]).mean()}, "one number for each item"),
         ({"metric": lambda model, batch: 1 / 0}, "metric raised ZeroDivisionError in the arm 'on'"),
+        ({"metric": "memory"}, "the switch is the next argument"),
         ({"switch": "memroy"}, "nearest names are memory"),
         ({"switch": None}, "no PEFT adapter"),
         ({"switch": []}, "names no module"),

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nnassay._errors import InputError
-from nnassay.assays.reliance._adapter import Adapter, import_peft
+from nnassay.assays.reliance._adapter import Adapter
 from nnassay.assays.reliance._config import MAX_STRATA, LanguageConfig, RelianceConfig
 from nnassay.assays.reliance._given import Given
 from nnassay.assays.reliance._tasks import prompts_for
@@ -118,7 +118,7 @@ def _prepare_language(given: Given, tasks: Any, folder: Any, settings: dict[str,
         adapter = Adapter.read(folder)
         notes = adapter.check_base(os.fspath(given.model), any_base=config.any_base)
         # Only now does torch load, so that the faults above are reported at once.
-        import_peft()
+        notes += adapter.check_config()
     elif given.switch is None:
         raise InputError("There is nothing to switch off. Give an adapter's folder, or a switch.")
     from nnassay.assays.reliance._language import language_subject

@@ -62,9 +62,22 @@ class Adapter:
             return []
         return [f"The adapter names {self.base} as its base, and was put on {model}."]
 
+    def check_config(self) -> list[str]:
+        """Raises unless PEFT can read the config. Returns its warnings, as of unknown keys."""
+        peft = _import_peft()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                peft.PeftConfig.from_pretrained(str(self.folder))
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(
+                    f"PEFT cannot read {self.folder / _CONFIG}: {first_line(error)}. Restore the "
+                    "file as PEFT wrote it, or upgrade PEFT."
+                ) from None
+        return [f"PEFT warns of {_CONFIG}: {each.message}" for each in caught]
+
     def put_on(self, module: Any, name: str) -> Any:
         """The `PeftModel`. PEFT itself only warns of weights that it misses or leaves over."""
-        peft = import_peft()
+        peft = _import_peft()
         made_for = f", {self.base}" if self.base not in ("", name) else ""
         misfit = f"The adapter {self.folder} does not fit {name}"
         fix = f"Give the base model that it was made for{made_for}."
@@ -83,7 +96,7 @@ class Adapter:
         return adapted
 
 
-def import_peft() -> Any:
+def _import_peft() -> Any:
     try:
         import peft
     except ImportError as error:

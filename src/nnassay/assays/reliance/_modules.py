@@ -23,7 +23,12 @@ def module_subject(given: Given, strata: Mapping[str, Any], config: RelianceConf
     models = {arms.ON.name: given.model} | given.others
     for arm, model in models.items():
         _check_model("model" if arm == arms.ON.name else arm, model, config)
-    metric = given.metric or accuracy
+    metric = accuracy if given.metric is None else given.metric
+    if not callable(metric):
+        raise InputError(
+            f"The metric is {metric!r}. Give a function of (model, batch), or None for accuracy; "
+            "the switch is the next argument."
+        )
     conditions = {arm: Condition(model, metric) for arm, model in models.items()}
     conditions |= {arm: Condition(given.model, metric, mode) for arm, mode in _modes(given).items()}
     code = {name: getattr(given, name) for name in ("metric", "switch", "oracle", "sham", "heads")}

@@ -79,7 +79,7 @@ def _figures(
         *paged(
             "contrasts",
             "Each claim's paired difference. It holds when the 95% interval lies beyond the "
-            "margin. The mark shows the role of the arm that is subtracted.",
+            "margin. A cross marks a difference from the sham.",
             [
                 gains(stratum, rows, metric, margin)
                 for stratum, rows in contrasts.groupby("stratum", sort=False)
