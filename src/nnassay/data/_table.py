@@ -59,7 +59,7 @@ def table_of(frame: pd.DataFrame, required: Sequence[str], optional: Sequence[st
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     names = [column_name(column) for column in frame.columns]
-    if missing := [name for name in required if name not in names]:
+    if missing := [name for name in required if name not in map(_key, names)]:
         raise _lacks("The table", missing, names, required)
     places = _places(names, [*required, *optional], "The table")
     cells = frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
@@ -84,7 +84,7 @@ def find_table(
         above: list[list[str]] = []
         for line, cells in islice(rows_of(text, separator), _ROWS_ABOVE_HEADER):
             names = [column_name(cell) for cell in cells]
-            if not set(required) <= set(names):
+            if not set(required) <= set(map(_key, names)):
                 above.append(cells)
                 continue
             alike = sum(sum(map(bool, row)) == sum(map(bool, cells)) for row in above)
@@ -109,8 +109,10 @@ def missing_columns(text: str, source: str, required: Sequence[str]) -> InputErr
     ]
     if not rows:
         return InputError(f"{source} is empty. It needs the columns {', '.join(required)}.")
-    names = max(rows, key=lambda row: (len(set(required) & set(row)), len(row)))
-    return _lacks(source, [name for name in required if name not in names], names, required)
+    names = max(rows, key=lambda row: (len(set(required) & set(map(_key, row))), len(row)))
+    return _lacks(
+        source, [name for name in required if name not in map(_key, names)], names, required
+    )
 
 
 def rows_of(
@@ -148,7 +150,7 @@ def _swallows_rows(row: list[str], separator: str) -> bool:
 
 
 def _unused(names: list[str], places: dict[str, int]) -> tuple[str, ...]:
-    others = [name for name in names if name and name not in places]
+    others = [name for name in names if name and _key(name) not in places]
     return (f"These columns were not used: {', '.join(others)}.",) * bool(others)
 
 
@@ -157,9 +159,16 @@ def column_name(cell: object) -> str:
     return str(cell).strip().casefold()
 
 
+def _key(name: str) -> str:
+    """`init seed` and `init-seed` are `init_seed`."""
+    return name.replace(" ", "_").replace("-", "_")
+
+
 def _repeats_header(cells: list[str], places: dict[str, int]) -> bool:
     """The header comes again where files were joined."""
-    return all(at < len(cells) and cells[at].casefold() == name for name, at in places.items())
+    return all(
+        at < len(cells) and _key(cells[at].casefold()) == name for name, at in places.items()
+    )
 
 
 def _body(
@@ -192,6 +201,7 @@ def _body(
 
 
 def _places(names: list[str], wanted: Sequence[str], source: str) -> dict[str, int]:
+    names = [_key(name) for name in names]
     found = [name for pattern in wanted for name in names if fnmatchcase(name, pattern)]
     for name in found:
         if names.count(name) > 1:

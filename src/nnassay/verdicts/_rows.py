@@ -76,7 +76,7 @@ def unscaled(mean: stats.Estimate, scale: str) -> tuple[float, float | None, flo
 
 
 def method_of(mean: stats.Estimate, scale: str) -> str:
-    return mean.method + (", on the log scale" if scale != "linear" else "")
+    return mean.method + (", on the log scale" if scale != "linear" and mean.variance_at else "")
 
 
 def estimate_by(

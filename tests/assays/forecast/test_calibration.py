@@ -135,7 +135,16 @@ def test_a_rare_blow_up_is_warned_of(size):
 
 def retyped(text):
     header, *rows = text.splitlines()
-    return "\r\n".join(["\ufeffForecasts, March", "", header.upper(), *rows[:9], header, *rows[9:]])
+    return "\r\n".join(
+        [
+            "\ufeffForecasts, March",
+            "",
+            header.title().replace("_", " "),
+            *rows[:9],
+            header,
+            *rows[9:],
+        ]
+    )
 
 
 @pytest.mark.parametrize(

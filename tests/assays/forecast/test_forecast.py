@@ -140,12 +140,25 @@ def chain(*middle):
     return nn.Sequential(nn.Linear(5, 5), *middle, nn.Linear(5, 2))
 
 
+def hooked():
+    model = chain()
+    model[0].register_forward_hook(lambda module, given, output: 2 * output)
+    return model
+
+
+def test_a_wrapped_model_is_the_model():
+    model = chain(nn.ReLU())
+    assert forecast(nn.DataParallel(model)).findings == forecast(model).findings
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "message"),
     [
         (chain(nn.LayerNorm(5)), {}, "'1.weight' is not of a plain nn.Linear"),
         (chain(nn.Softmax(dim=1)), {}, "follows the layer '0' is not elementwise"),
         (chain(nn.LayerNorm(5, elementwise_affine=False)), {}, "not elementwise"),
+        (chain(nn.BatchNorm1d(5, affine=False)), {}, "'1' mixes examples"),
+        (hooked(), {}, "Remove any hooks"),
         (chain(*[nn.Linear(5, 5)] * 2), {}, "used twice"),
         (chain().requires_grad_(False), {}, "frozen"),
         (chain().append(nn.Sigmoid()), {}, "Remove the final activation"),

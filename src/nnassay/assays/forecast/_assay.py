@@ -23,7 +23,7 @@ from nnassay.assays.forecast._networks import (
 )
 from nnassay.assays.forecast._page import layout
 from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, run
-from nnassay.sites import SharesCores, tensors_hash, usable_device
+from nnassay.sites import SharesCores, preserved, tensors_hash, unwrap, usable_device
 from nnassay.verdicts import Claim
 
 
@@ -54,7 +54,8 @@ def run_forecast(
 ) -> Result:
     modules = [] if model is None else modules_of(model, config)
     x, y = _tensors(batch, config, modules)
-    networks = own_networks(modules, config, x, y) if modules else drawn_networks(config, x, y)
+    with preserved():
+        networks = own_networks(modules, config, x, y) if modules else drawn_networks(config, x, y)
     # A network that no rate suits is refused before the folder is made.
     Start(networks, *networks.cells[0], init=0).rate()
     return run(
@@ -118,7 +119,7 @@ def _manifest(networks: Networks, batch: Batch, modules: list[nn.Module]) -> Man
         notes.append("There is one initialization, so the findings hold for it only.")
     return Manifest(
         assay="forecast",
-        config={"data": batch.name, "model": type(modules[0]).__name__ if modules else None}
+        config={"data": batch.name, "model": type(unwrap(modules[0])).__name__ if modules else None}
         | settings
         | {
             "examples": len(x),

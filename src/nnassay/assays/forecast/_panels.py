@@ -11,6 +11,7 @@ from nnassay.report import SHAPES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.ticker import Locator
 
 _MOST_TICKS = 8
 _MOST_VECTOR_POINTS = 5000
@@ -37,6 +38,10 @@ class Whiskers:
     height: float = 1.9
 
     def draw(self, axes: "Axes") -> None:
+        if scale := _log_tail(self.rows["estimate"], self.reach):
+            axes.set_yscale("symlog", **scale[0])
+            axes.yaxis.set_major_locator(scale[1])
+            axes.set_yticks([], minor=True)
         xs = np.sort(self.rows["x"].unique())
         series = self.rows.groupby("label", sort=False)
         spread = min(0.04 if self.joined else 0.13, 0.7 / series.ngroups)
@@ -47,9 +52,6 @@ class Whiskers:
             axes.plot(at, rows["estimate"], style, color=colour, label=label, ms=3, lw=1)
         if not self.joined:
             axes.axhline(0, color="black", linewidth=0.6, zorder=1)
-        if self.rows["estimate"].abs().max() > _FAR * self.reach > 0:
-            axes.set_yscale("symlog", linthresh=self.reach)
-            axes.locator_params(axis="y", numticks=6)
         axes.set_xticks(*_thinned(xs))
         axes.set(xlabel=self.axes_names[0], ylabel=self.axes_names[1], xlim=(-0.5, len(xs) - 0.5))
         axes.grid(axis="y")
@@ -64,7 +66,7 @@ class Diagonal:
     height: float = 1.9
 
     def draw(self, axes: "Axes") -> None:
-        from matplotlib import colormaps
+        from matplotlib import colormaps, colors
 
         rows = self.rows.sort_values(["depth", "predicted", "measured"])
         depths = np.sort(rows["depth"].unique())
@@ -72,7 +74,7 @@ class Diagonal:
             rows["predicted"],
             rows["measured"],
             c=depths.searchsorted(rows["depth"]),
-            cmap=colormaps["viridis"].resampled(len(depths)),
+            cmap=colors.ListedColormap(colormaps["viridis"](np.linspace(0, 0.88, len(depths)))),
             vmin=-0.5,
             vmax=len(depths) - 0.5,
             s=7,
@@ -81,22 +83,34 @@ class Diagonal:
             rasterized=len(rows) > _MOST_VECTOR_POINTS,
         )
         ends = [rows["measured"].min(), rows["measured"].max()]
-        reach = rows["measured"].abs().max()
-        if rows["predicted"].abs().max() > _FAR * reach > 0:
-            axes.set_xscale("symlog", linthresh=reach, linscale=4)
-            axes.locator_params(axis="x", numticks=4)
+        if scale := _log_tail(rows["predicted"], rows["measured"].abs().max()):
+            axes.set_xscale("symlog", **scale[0])
+            axes.xaxis.set_major_locator(scale[1])
+            axes.set_xticks([], minor=True)
         else:
             ends = [min(ends[0], rows["predicted"].min()), max(ends[1], rows["predicted"].max())]
         axes.plot(ends, ends, "--", color="black", linewidth=0.8, label="measured = predicted")
         axes.set(xlabel="predicted gap", ylabel="measured gap")
-        axes.figure.colorbar(points, ax=axes, label="depth").set_ticks(
-            _thinned(depths)[0], labels=_thinned(depths)[1]
-        )
+        places, labels = _thinned(depths)
+        axes.figure.colorbar(points, ax=axes, label="depth").set_ticks(places, labels=labels)
 
 
 def greys(count: int) -> list[str]:
     """From light to black, for series that have an order."""
     return [f"{level:.3f}" for level in np.linspace(0, 0.68, count)[::-1]]
+
+
+def _log_tail(values: pd.Series, reach: float) -> tuple[dict[str, Any], "Locator"] | None:
+    """Where some values blew up: a scale, half linear and half logarithmic, and its ticks."""
+    from matplotlib.ticker import FixedLocator
+
+    if not (farthest := values.abs().max()) > _FAR * reach > 0:
+        return None
+    edge = float(f"{2 * reach:.0e}")
+    decades = np.floor(np.log10(farthest / edge))
+    ticks = [edge / 2, edge, edge * 10**decades]
+    scale = {"linthresh": edge, "linscale": max(decades, 1)}
+    return scale, FixedLocator(sorted({0, *ticks, *(-tick for tick in ticks)}))
 
 
 def _thinned(values: Any) -> tuple[range, list[str]]:

@@ -9,14 +9,18 @@ from torch import Tensor, fx, nn
 
 from nnassay._errors import InputError, first_line
 from nnassay.assays.forecast._mlp import Activation, Layer, Mlp, with_slope
+from nnassay.sites import unwrap
 
+_ROWS = 8
 _NEEDS = "A forecast needs a chain of nn.Linear layers with elementwise activations between them."
 
 
 def read_mlp(given: nn.Module, x: Tensor) -> tuple[Mlp, Tensor]:
     """The MLP in a copy of the module, in eval mode and x's dtype, and its first layer's input."""
+    if isinstance(given, torch.jit.ScriptModule):
+        raise InputError("A TorchScript module hides its layers. Give the module it was made from.")
     # Inside a Sequential, the optional arguments of its forward keep their defaults.
-    root = nn.Sequential(copy.deepcopy(given)).to(x).eval()
+    root = nn.Sequential(copy.deepcopy(unwrap(given))).to(x).eval()
     try:
         nodes = list(fx.Tracer().trace(root).nodes)
     except Exception as error:  # tracing runs the user's own code
@@ -26,20 +30,24 @@ def read_mlp(given: nn.Module, x: Tensor) -> tuple[Mlp, Tensor]:
         ) from None
     called = (_module(root, node) for node in nodes)
     linears = {at: module for at, module in enumerate(called) if type(module) is nn.Linear}
-    _check_parameters(root[0], list(linears.values()))
+    _check_parts(root[0], list(linears.values()))
     root.requires_grad_(False)
     edges = [0, *linears, len(nodes) - 1]
     before, *between, after = (_function(root, nodes[a : b + 1]) for a, b in pairwise(edges))
-    layers = [Layer(linear.weight, linear.bias) for linear in linears.values()]
+    mlp = Mlp([Layer(linear.weight, linear.bias) for linear in linears.values()], between)
     try:
         inputs = before(x.clone())
-        _check_functions(Mlp(layers, between), after, inputs, [_name(nodes[at]) for at in linears])
+        outputs = _tried(mlp, inputs[:_ROWS].flatten(1), [_name(nodes[at]) for at in linears])
+        # A model that does not reshape its input is given flat rows.
+        _check_outputs(
+            outputs, after, root(x[:_ROWS].clone() if inputs.ndim == 2 else x[:_ROWS].flatten(1))
+        )
     except (RuntimeError, IndexError) as error:
         raise InputError(
-            f"The model cannot run on inputs of shape {tuple(x.shape)}: {first_line(error)}. "
-            "Match its first layer to the data."
+            f"The model cannot train on inputs of shape {tuple(x.shape)}: {first_line(error)}. "
+            "Check its first layer's size, and that its activations have gradients."
         ) from None
-    return Mlp(layers, between), inputs.flatten(1)
+    return mlp, inputs.flatten(1)
 
 
 def _module(root: nn.Module, node: fx.Node) -> nn.Module | None:
@@ -50,7 +58,7 @@ def _name(node: fx.Node) -> str:
     return str(node.target).removeprefix("0.")
 
 
-def _check_parameters(model: nn.Module, linears: Sequence[nn.Module]) -> None:
+def _check_parts(model: nn.Module, linears: Sequence[nn.Module]) -> None:
     used = [id(parameter) for linear in linears for parameter in linear.parameters()]
     for name, parameter in model.named_parameters():
         if used.count(id(parameter)) > 1:
@@ -62,6 +70,9 @@ def _check_parameters(model: nn.Module, linears: Sequence[nn.Module]) -> None:
                 f"The parameter '{name}' is frozen, and a forecast trains every layer. Call "
                 "requires_grad_() on the model first."
             )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            raise InputError(f"The module '{name}' mixes examples while it trains. {_NEEDS}")
     if len(linears) < 2:
         raise InputError(f"The model has no hidden layer, so every rule is backprop. {_NEEDS}")
 
@@ -81,9 +92,8 @@ def _function(root: nn.Module, nodes: Sequence[fx.Node]) -> Activation:
     return fx.GraphModule(root, graph)
 
 
-def _check_functions(mlp: Mlp, after: Activation, inputs: Tensor, names: Sequence[str]) -> None:
-    """Tries each function on a few rows: an elementwise one has a diagonal Jacobian."""
-    h = inputs[:8].flatten(1)
+def _tried(mlp: Mlp, h: Tensor, names: Sequence[str]) -> Tensor:
+    """The outputs for a few rows, once each activation is seen to have a diagonal Jacobian."""
     for layer, activation, name in zip(mlp.layers, mlp.activations, names, strict=False):
         z = nn.functional.linear(h, *layer)
         h, slope = with_slope(activation, z)
@@ -92,9 +102,16 @@ def _check_functions(mlp: Mlp, after: Activation, inputs: Tensor, names: Sequenc
         tolerance = 16 * torch.finfo(z.dtype).eps * slope.abs().max().clamp(min=1)
         if h.shape != z.shape or ((pulled - slope * probe).abs() > tolerance).any():
             raise InputError(f"What follows the layer '{name}' is not elementwise. {_NEEDS}")
-    outputs = nn.functional.linear(h, *mlp.layers[-1])
+    return nn.functional.linear(h, *mlp.layers[-1])
+
+
+def _check_outputs(outputs: Tensor, after: Activation, own: Tensor) -> None:
+    """`own` is what the model itself gives."""
     if not after(outputs.clone()).flatten().equal(outputs.flatten()):
         raise InputError(
-            f"The model changes the output of its last layer '{names[-1]}', and a forecast is of "
-            "the squared loss on that output. Remove the final activation."
+            "The model changes the output of its last layer, and a forecast is of the squared "
+            "loss on that output. Remove the final activation."
         )
+    tolerance = 16 * torch.finfo(outputs.dtype).eps * outputs.abs().max()
+    if ((own.flatten() - outputs.flatten()).abs() > tolerance).any():
+        raise InputError("The model's outputs are not those of its layers. Remove any hooks.")
