@@ -220,3 +220,13 @@ def test_preserved_restores_modes_buffers_and_the_rng():
     assert [each.training for each in model] == [True, False, True]
     assert model[0].running_mean is buffer and not buffer.any()
     assert torch.get_rng_state().equal(rng)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_preserved_but_has_no_sites():
+    model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    with preserved(model):
+        model(torch.randn(3, 2))
+    assert not model.state_dict()["0.running_mean"].any()
+    with pytest.raises(InputError, match="TorchScript"), capture(model, ["0"]):
+        pass

@@ -2,13 +2,18 @@
 
 import difflib
 
-from torch import nn
+from torch import jit, nn
 
 from nnassay._errors import InputError
 
 
 def wrappers(model: nn.Module) -> list[nn.Module]:
     """The model, then what `torch.compile`, `DataParallel` or PEFT holds inside it, and so on."""
+    if isinstance(model, jit.ScriptModule):
+        raise InputError(
+            f"The TorchScript module {model.original_name} runs no Python hooks. Pass the "
+            "nn.Module that it was made from."
+        )
     inner = model._modules.get("_orig_mod")
     if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
         raise InputError(

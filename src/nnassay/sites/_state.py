@@ -14,7 +14,7 @@ def preserved(*models: nn.Module) -> Iterator[None]:
     Buffers are restored in place, so those that modules share stay shared.
     """
     modules = [module for model in models for module in model.modules()]
-    modes = [(module, module.training, dict(module._buffers)) for module in modules]
+    modes = [(module, module.training, dict(module._buffers.items())) for module in modules]
     buffers = [(each, each.detach().clone()) for model in models for each in model.buffers()]
     devices = {each.device for model in models for each in model.parameters() if each.is_cuda}
     with torch.random.fork_rng(devices=list(devices)):
@@ -23,9 +23,12 @@ def preserved(*models: nn.Module) -> Iterator[None]:
         finally:
             for module, training, slots in modes:
                 module.training = training
-                module._buffers.clear()
-                module._buffers.update(slots)
+                # A TorchScript module has a fixed set of buffers, in a table that is no dict.
+                if isinstance(module._buffers, dict):
+                    module._buffers.clear()
+                for name, buffer in slots.items():
+                    module._buffers[name] = buffer
             with torch.no_grad():
-                for buffer, value in buffers:
-                    if not buffer.equal(value):
-                        buffer.copy_(value)
+                for held, value in buffers:
+                    if not held.equal(value):
+                        held.copy_(value)
