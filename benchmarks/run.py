@@ -9,7 +9,7 @@ import argparse
 import json
 from importlib import import_module
 
-BENCHMARKS = ("sweep",)
+BENCHMARKS = ("sweep", "gradients", "audit", "forecast", "reliance", "graft_activations")
 
 
 def main() -> None:
