@@ -10,34 +10,59 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nnassay._catalog import load
     from nnassay._errors import InputError
+    from nnassay.assays.audit import audit
     from nnassay.assays.compare import compare
+    from nnassay.assays.forecast import calibration, forecast
+    from nnassay.assays.gradients import assert_gradients, check_gradients
+    from nnassay.assays.gradients.constructions import FloatNetwork
     from nnassay.assays.graft import graft
+    from nnassay.assays.graft.activations import graft_activations
+    from nnassay.assays.reliance import reliance
+    from nnassay.rules import Rule
     from nnassay.runs import Result
     from nnassay.sites import Site, capture, edit
     from nnassay.verdicts import Finding
 
 __all__ = [
     "Finding",
+    "FloatNetwork",
     "InputError",
     "Result",
+    "Rule",
     "Site",
+    "assert_gradients",
+    "audit",
+    "calibration",
     "capture",
+    "check_gradients",
     "compare",
     "edit",
+    "forecast",
     "graft",
+    "graft_activations",
     "load",
+    "reliance",
 ]
 
 _HOMES = {
     "Finding": "verdicts",
+    "FloatNetwork": "assays.gradients.constructions",
     "InputError": "_errors",
     "Result": "runs",
+    "Rule": "rules",
     "Site": "sites",
+    "assert_gradients": "assays.gradients",
+    "audit": "assays.audit",
+    "calibration": "assays.forecast",
     "capture": "sites",
+    "check_gradients": "assays.gradients",
     "compare": "assays.compare",
     "edit": "sites",
+    "forecast": "assays.forecast",
     "graft": "assays.graft",
+    "graft_activations": "assays.graft.activations",
     "load": "_catalog",
+    "reliance": "assays.reliance",
 }
 
 

@@ -5,7 +5,17 @@ import sys
 import typer
 
 from nnassay._errors import InputError, RunError
-from nnassay.cli import _compare, _graft, _report, _study
+from nnassay.cli import (
+    _audit,
+    _calibration,
+    _compare,
+    _forecast,
+    _gradients,
+    _graft,
+    _reliance,
+    _report,
+    _study,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -13,7 +23,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (_graft.graft, _compare.compare, _study.study, _report.report):
+for _command in (
+    _graft.graft,
+    _audit.audit,
+    _forecast.forecast,
+    _gradients.gradients,
+    _reliance.reliance,
+    _compare.compare,
+    _calibration.calibration,
+    _study.study,
+    _report.report,
+):
     app.command()(_command)
 
 

@@ -1,0 +1,157 @@
+"""Holds the float64 gradients against differences: all at once, then one by one if that fails."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nnassay._seeds import derive_seed
+from nnassay.assays.gradients._claims import Fault, Outcome
+from nnassay.assays.gradients.formula.culprit import Graph
+from nnassay.assays.gradients.formula.differences import (
+    Differences,
+    Quotient,
+    along,
+    random_direction,
+)
+from nnassay.assays.gradients.formula.ladder import SMOOTH, STEPS, Slope, settle
+from nnassay.assays.gradients.rounding.comparison import Comparison
+from nnassay.assays.gradients.rounding.errors import at_entry, dense, index_of
+from nnassay.assays.gradients.runners.double import Double
+from nnassay.assays.gradients.runners.problem import Problem
+
+MOST_SINGLE_ENTRIES = 128
+"""A function of no more numbers than this is differenced entry by entry when it is in doubt."""
+
+KINKED = "the function is not differentiable there: its one-sided slopes differ or do not settle"
+_UNRESOLVED = "the gradient is beyond the precision of float64 differences, which cannot confirm it"
+
+
+class FormulaCheck:
+    """Starts from a shadow run's gradients, and takes an independent run's if those fail."""
+
+    def __init__(self, problem: Problem, shadowed: Comparison) -> None:
+        self._problem, self._gradients = problem, shadowed.true
+        self._differences = Differences(
+            problem, shadowed.shadow.draws, shadowed.outputs, shadowed.working_size
+        )
+        self._independent = False
+        self._few = sum(each.numel() for each in problem.leaves.values()) <= MOST_SINGLE_ENTRIES
+        self.tolerance = max(1e-4, 2 * shadowed.eps)
+
+    def independent(self) -> Mapping[str, Tensor]:
+        """The gradients of a run in float64 that takes its own branches."""
+        if not self._independent:
+            mode = Double(self._differences.draws)
+            ran = self._problem.run(mode)
+            self._gradients = {name: dense(mode.true(g)) for name, g in ran.gradients.items()}
+            self._differences.centre = [mode.true(each) for each in ran.outputs]
+            self._independent = True
+        return self._gradients
+
+    def unsettled(self, names: list[str], cancelled: set[str]) -> list[str]:
+        """The tensors that one difference, along a direction in all of them, cannot clear."""
+        direction = {name: self._direction(name) for name in names}
+        for step in (STEPS[0], STEPS[2]):
+            ahead, behind = (self._differences.outputs(direction, h) for h in (step, -step))
+            while True:
+                parts = {name: along(self._gradients.get(name), direction[name]) for name in names}
+                spread = math.hypot(*(size for _, size in parts.values()))
+                quotient = self._differences.quotient_of(ahead, behind, step, spread)
+                miss = abs(quotient.slope - sum(slope for slope, _ in parts.values()))
+                least = 0 if self._few else min(size for _, size in parts.values())
+                close = miss <= quotient.noise + self.tolerance * least / 10
+                if close and quotient.bend <= quotient.noise + SMOOTH * spread:
+                    faint = [n for n, (_, size) in parts.items() if 0 < size < 100 * quotient.noise]
+                    return [name for name in faint if name not in cancelled]
+                if self._independent:
+                    break
+                self.independent()
+            # In a large ReLU network the step may cross a kink, which a smaller one will miss.
+            if self._few or not miss <= 2 * quotient.bend:
+                break
+        return names
+
+    def examine(self, name: str, cancelled: bool) -> Outcome | None:
+        """None if the tensor's gradient agrees with differences."""
+        gradient = self.independent().get(name)
+        if not all(each.isfinite().all() for each in self._differences.centre):
+            return Outcome("some outputs are infinite, and have no slope; return the finite ones")
+        problems = []
+        for where, direction, minor in self._probes(name, gradient):
+            predicted, size = along(gradient, direction)
+            slope = self._settle(name, direction, predicted, 0.0 if cancelled else size)
+            if slope.status == "unresolved" and math.isfinite(predicted):
+                # An entry near zero barely moves by a share of itself.
+                direction = direction.sign()
+                predicted, size = along(gradient, direction)
+                slope = self._settle(name, direction, predicted, size)
+            if slope.status == "differs" and (found := self._fault(name, where, direction, slope)):
+                return found
+            if slope.status != "agrees" and not (minor and slope.status == "unresolved"):
+                problems.append(f"{where} " + (KINKED if slope.status == "kinked" else _UNRESOLVED))
+        return Outcome(problems[0]) if problems else None
+
+    def true_slope(self, name: str, index: tuple[int, ...]) -> float | None:
+        """Of one entry for which autograd has no finite answer. None if it has no slope."""
+        self.independent()
+        direction = self._basis(name, index)
+        slope = self._settle(name, direction, math.nan, 0.0)
+        if slope.status != "differs" or not slope.best:
+            return None
+        return _tidy(slope.best) / direction[index].item()
+
+    def _probes(self, name: str, gradient: Tensor | None) -> Iterator[tuple[str, Tensor, bool]]:
+        """Directions to try: where each points, and whether it holds little of the gradient."""
+        leaf = self._problem.leaves[name]
+        if not self._few:
+            yield "along a random direction", self._direction(name), False
+            return
+        sizes = torch.zeros_like(leaf) if gradient is None else gradient.abs()
+        for flat in range(leaf.numel()):
+            index = index_of(flat, leaf)
+            if leaf[index].isfinite():
+                yield (
+                    at_entry(index),
+                    self._basis(name, index),
+                    bool(sizes[index] < 0.01 * sizes.max()),
+                )
+
+    def _direction(self, name: str) -> Tensor:
+        return random_direction(self._problem.leaves[name], derive_seed(self._problem.seed, name))
+
+    def _basis(self, name: str, index: tuple[int, ...]) -> Tensor:
+        leaf = self._problem.leaves[name]
+        direction = torch.zeros_like(leaf, dtype=torch.float64)
+        direction[index] = abs(leaf[index].item()) or 1.0
+        return direction
+
+    def _settle(self, name: str, direction: Tensor, predicted: float, size: float) -> Slope:
+        def quotient_at(step: float) -> Quotient:
+            return self._differences.quotient({name: direction}, step, size)
+
+        return settle(quotient_at, predicted, size, self.tolerance)
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return Graph(self._differences)
+
+    def _fault(self, name: str, where: str, direction: Tensor, slope: Slope) -> Outcome | None:
+        assert slope.best
+        predicted, size = along(self._gradients.get(name), direction)
+        miss = abs(slope.best.slope - predicted)
+        blame = self._graph.culprit({name: direction}, slope.best.step, miss)
+        if blame is None:
+            return None
+        given = self._problem.plain.gradients.get(name)
+        real = along(None if given is None else dense(given).double(), direction)[0]
+        length = direction.double().norm().item()
+        fault = Fault(where, real / length, _tidy(slope.best) / length, blame)
+        return Outcome.refuted(fault, miss / max(size, miss), self.tolerance)
+
+
+def _tidy(quotient: Quotient) -> float:
+    """A slope that cannot be told from zero is zero."""
+    return quotient.slope if abs(quotient.slope) > quotient.bend + quotient.noise else 0.0

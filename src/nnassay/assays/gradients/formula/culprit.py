@@ -1,0 +1,199 @@
+"""Finds the autograd node whose backward is not the derivative of its forward.
+
+Moving the inputs along a direction moves each tensor by some d. A right backward conserves the
+product of gradient and movement: <g_out, d_out> = <g_in, d_in>. The first node that does not is
+at fault.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from nnassay.assays.gradients._claims import Blame, Cause
+from nnassay.assays.gradients.formula.differences import ROUNDING, Differences, Direction
+from nnassay.assays.gradients.rounding.errors import dense
+from nnassay.assays.gradients.runners.double import Double
+from nnassay.assays.gradients.runners.problem import nodes
+from nnassay.assays.gradients.runners.tape import Edge, Step, Tape, Value
+
+_Flow = list[tuple[Edge, Tensor]]
+
+
+@dataclass(frozen=True)
+class _Motion:
+    """Each recorded tensor a step ahead and a step behind."""
+
+    ends: dict[Value, tuple[Tensor, Tensor]]
+    step: float
+
+    def moves(self, value: Value) -> bool:
+        ahead, behind = self.ends[value]
+        return bool(((ahead != behind) & ahead.isfinite()).any())
+
+    def work(self, value: Value, gradient: Tensor) -> tuple[float, float]:
+        """<g, d>, and how far rounding could move it."""
+        ahead, behind = (dense(end) for end in self.ends[value])
+        gradient = dense(gradient).conj()
+        rise = (gradient * (ahead - behind)).real.nan_to_num(0, 0, 0).sum().item()
+        size = (gradient * ahead).abs().nan_to_num(0, 0, 0).norm().item()
+        return rise / (2 * self.step), ROUNDING * size / self.step
+
+    def bends(self, value: Value) -> bool:
+        ahead, behind = self.ends[value]
+        bend = (ahead + behind - 2 * value.twin).abs()
+        return bool((bend > 0.1 * (ahead - behind).abs() + ROUNDING * value.twin.abs()).any())
+
+
+class Graph:
+    """One float64 pass, with the gradients that entered and left each node."""
+
+    def __init__(self, differences: Differences) -> None:
+        self._differences = differences
+        problem = differences.problem
+        self._tape = Tape(problem.state.paths, edges=True)
+        self._mode = Double(differences.draws, self._tape)
+        self._received: dict[Any, _Flow] = {}
+        self._sent: dict[Any, _Flow] = {}
+        self._steps: list[Step] = []
+        self._outputs: list[Value] = []
+        ran = problem.run(self._mode, between=self._listen)
+        self._received[None] = [
+            ((id(problem.leaves[name]), 0), self._mode.true(gradient))
+            for name, gradient in ran.gradients.items()
+        ]
+        read = [value for step in self._steps for value in step.inputs] + self._outputs
+        self._values = {value.edge: value for value in reversed(read) if value.edge}
+
+    def culprit(self, direction: Direction, step: float, miss: float) -> Blame | None:
+        """None if no node accounts for the miss by more than rounding could."""
+        tapes = [Tape(self._differences.problem.state.paths) for _ in range(2)]
+        ends = [
+            self._differences.outputs(direction, h, t)
+            for h, t in zip((step, -step), tapes, strict=True)
+        ]
+        routes = [[each.op for each in steps] for steps in (self._steps, *(t.steps for t in tapes))]
+        if not routes[0] == routes[1] == routes[2]:
+            return None
+        alike = list(zip(self._steps, tapes[0].steps, tapes[1].steps, strict=True))
+        pairs = {
+            value: (up.twin, down.twin)
+            for at, ahead, behind in alike
+            for value, up, down in zip(at.inputs, ahead.inputs, behind.inputs, strict=True)
+        }
+        pairs |= dict(zip(self._outputs, zip(*ends, strict=True), strict=True))
+        motion = _Motion(pairs, step)
+        scalars = {at for at, ahead, behind in alike if ahead.plain != behind.plain}
+        for node in sorted(self._sent, key=lambda node: node._sequence_nr()):
+            if self._leaks(self._received[node], self._sent[node], motion, miss):
+                # A sampler's gradient is that of its distribution, which one draw does not show.
+                sampled = self._tape.maker(node).traits.random and not isinstance(
+                    node, BackwardCFunction
+                )
+                return None if sampled else self._blame(node, motion, scalars)
+        cut = (self._cut(value, motion, scalars) for value in self._outputs)
+        return next(filter(None, cut), None) or self._hook(motion, miss)
+
+    def _listen(self, outputs: list[Tensor]) -> None:
+        self._steps = list(self._tape.steps)
+        self._outputs = [self._tape.value(each, self._mode.true(each)) for each in outputs]
+        for node in nodes(outputs):
+            if not hasattr(node, "variable"):
+                edges = [
+                    (id(n.variable) if hasattr(n, "variable") else n, i)
+                    for n, i in node.next_functions
+                ]
+                node.register_prehook(lambda given, node=node: self._receive(node, given))
+                node.register_hook(
+                    lambda given, _, node=node, edges=edges: self._send(node, edges, given)
+                )
+
+    def _receive(self, node: Any, gradients: Any) -> None:
+        self._received[node] = [
+            ((node, i), g.clone()) for i, g in enumerate(gradients) if g is not None
+        ]
+
+    def _send(self, node: Any, edges: list[Edge], gradients: Any) -> None:
+        pairs = zip(edges, gradients, strict=True)
+        self._sent[node] = [(edge, g.clone()) for edge, g in pairs if g is not None and edge[0]]
+
+    def _leaks(self, first: _Flow, second: _Flow, motion: _Motion, miss: float) -> bool:
+        if any(edge not in self._values for edge, _ in first + second):
+            return False
+        works = [
+            [motion.work(self._values[edge], g) for edge, g in flow] for flow in (first, second)
+        ]
+        leak = abs(sum(work for work, _ in works[0]) - sum(work for work, _ in works[1]))
+        return leak > 0.05 * miss and leak > sum(noise for side in works for _, noise in side)
+
+    def _blame(self, node: Any, motion: _Motion, scalars: set[Step]) -> Blame:
+        name, place = self._tape.named(node)
+        if isinstance(node, BackwardCFunction):
+            return Blame(name, str(place), Cause.WRONG_BACKWARD)
+        step = self._tape.maker(node)
+        if step in scalars:
+            return self._item_before(step, motion)
+        if cut := next(filter(None, (self._cut(v, motion, scalars) for v in step.inputs)), None):
+            return cut
+        kinked = any(motion.bends(self._values[edge]) for edge, _ in self._received[node])
+        return Blame(name, str(place), Cause.KINK if kinked else Cause.SINGULAR)
+
+    def _cut(self, value: Value, motion: _Motion, scalars: set[Step]) -> Blame | None:
+        """Where a tensor that moves with the inputs left the graph, if it did."""
+        if value.edge or not motion.moves(value):
+            return None
+        makers = {made.identity: step for step in self._steps[::-1] for made in step.outputs}
+        step = None
+        while (maker := makers.get(value.identity)) and maker is not step:
+            step = maker
+            if step in scalars:
+                return self._item_before(step, motion)
+            moving = [each for each in step.inputs if motion.moves(each)]
+            if not moving or any(each.edge for each in moving):
+                break
+            value = moving[0]
+        if step is None:
+            return Blame("a copy made outside the graph", "", Cause.DETACHED)
+        return Blame(
+            _CUTS.get(step.traits.name, f"{step.name}, run with no graph"),
+            str(step.place),
+            Cause.DETACHED,
+        )
+
+    def _item_before(self, user: Step, motion: _Motion) -> Blame:
+        earlier = self._steps[: self._steps.index(user)]
+        reads = [
+            s
+            for s in earlier
+            if s.traits.name == "_local_scalar_dense" and any(map(motion.moves, s.inputs))
+        ]
+        return Blame("item", str((reads or [user])[-1].place), Cause.DETACHED)
+
+    def _hook(self, motion: _Motion, miss: float) -> Blame | None:
+        """A hook changes a gradient between the nodes that send it and the one that receives it."""
+        sent: dict[Edge, _Flow] = defaultdict(list)
+        for edge, gradient in _all(self._sent):
+            sent[edge].append((edge, gradient))
+        for output, weight in zip(self._outputs, self._differences.problem.weights, strict=True):
+            if output.edge:
+                sent[output.edge].append((output.edge, weight))
+        for edge, gradient in _all(self._received):
+            if self._leaks([(edge, gradient)], sent[edge], motion, miss):
+                if isinstance(edge[0], int):
+                    return Blame("a gradient hook on this tensor", "", Cause.WRONG_BACKWARD)
+                name, place = self._tape.named(edge[0])
+                return Blame(
+                    f"a gradient hook on the result of {name}", str(place), Cause.WRONG_BACKWARD
+                )
+        return None
+
+
+_CUTS = {"detach": "detach", "lift_fresh": "a tensor made from NumPy or Python numbers"}
+
+
+def _all(flows: dict[Any, _Flow]) -> Iterator[tuple[Edge, Tensor]]:
+    for flow in flows.values():
+        yield from flow

@@ -1,0 +1,1 @@
+"""Finds gradients that rounding has spoiled, and the operation that spoiled them."""

@@ -1,0 +1,92 @@
+"""A float64 twin for each storage, so that views and in-place writes need no rules of their own."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+WIDE = {
+    **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), torch.float64),
+    **dict.fromkeys((torch.complex64, torch.complex128), torch.complex128),
+}
+
+
+class Twins:
+    """A twin starts as an exact copy, and lives as long as the storage that it follows.
+
+    Args:
+        discrete: Whether masks and integers have twins too.
+    """
+
+    def __init__(self, *, discrete: bool = False) -> None:
+        self._discrete = discrete
+        self._held: WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, torch.dtype]]
+        self._held = WeakKeyDictionary()
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and tensor.untyped_storage() in self._held
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The same view of the twin of this tensor's storage."""
+        dtype = tensor.dtype
+        if tensor.layout is not torch.strided:
+            return tensor.to(WIDE.get(dtype), copy=True)
+        storage = tensor.untyped_storage()
+        held = self._held.get(storage)
+        if held is None or (held[1] is not dtype and held[1].to_real() != dtype.to_real()):
+            whole = tensor.new_empty(0).set_(storage).to(WIDE.get(dtype), copy=True)
+            if held is not None:  # Its bits are being read as another type.
+                return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            held = self._held[storage] = whole, dtype
+        base = held[0]
+        if held[1] is not dtype:
+            base = base.new_empty(0, dtype=WIDE[dtype]).set_(base.untyped_storage())
+        twin = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        if tensor.is_neg():
+            twin = twin._neg_view()
+        return twin.conj() if tensor.is_conj() else twin
+
+    def pair(self, tensor: Tensor, twin: Tensor) -> None:
+        """Makes `twin` the twin of an operation's result."""
+        if tensor.layout is not torch.strided or twin.shape != tensor.shape:
+            return
+        storage = tensor.untyped_storage()
+        held = self._held.get(storage)
+        if held is not None and held[0].untyped_storage() is twin.untyped_storage():
+            return
+        alike = (
+            twin.stride() == tensor.stride()
+            and twin.storage_offset() == tensor.storage_offset()
+            and twin.untyped_storage().nbytes() * tensor.itemsize
+            == storage.nbytes() * twin.itemsize
+        )
+        if alike:
+            self._held[storage] = twin, tensor.dtype
+        else:
+            self._held.pop(storage, None)
+            self.of(tensor).copy_(twin)
+
+    def widened(self, value: Any, found: list[Tensor]) -> Any:
+        """An argument as the twin's operation takes it. Its real floats are added to `found`."""
+        if isinstance(value, Tensor):
+            if value.dtype not in WIDE and not self._discrete:
+                return value
+            found.append(value)
+            return self.of(value)
+        if isinstance(value, list | tuple):
+            return [self.widened(each, found) for each in value]
+        return WIDE.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+class OnlyNarrow(Twins):
+    """Twins for a run that is in float64 already, where a float64 tensor stands for itself."""
+
+    def of(self, tensor: Tensor) -> Tensor:
+        if WIDE[tensor.dtype] is tensor.dtype and tensor not in self:
+            return tensor
+        return super().of(tensor)
+
+    def own(self, tensor: Tensor) -> Tensor:
+        """A twin that can be changed: the run then sees it, and the tensor is untouched."""
+        return super().of(tensor.detach())

@@ -1,0 +1,56 @@
+"""`nnassay gradients`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nnassay.cli import _options as shared
+from nnassay.cli._factory import Factory
+from nnassay.cli._verdicts import check_required, conclude
+
+
+def gradients(
+    factory: Annotated[
+        str, Argument(metavar="FILE.py:FACTORY", help="A function that returns (fn, inputs).")
+    ],
+    *,
+    out: shared.Out,
+    dtype: Annotated[
+        str | None,
+        Option(help="float32, bfloat16, float16 or float64. [default: the factory's own]"),
+    ] = None,
+    autocast: Annotated[
+        str | None, Option(help="bfloat16 or float16, to run the function under autocast.")
+    ] = None,
+    seed: shared.Seed = None,
+    device: Annotated[
+        str | None, Option(help="Such as cpu or cuda:0. [default: the factory's own]")
+    ] = None,
+    workers: Annotated[int | None, Option(help="A check is one job, so it uses one.")] = None,
+    config: shared.Config = None,
+    require: shared.Require = None,
+) -> None:
+    """Check autograd's gradients at the precision in use, and find the operation at fault.
+
+    \b
+    Example:
+      nnassay gradients my_loss.py:make --dtype bfloat16 --out runs/gradients
+    """
+    from nnassay.assays.gradients import CLAIM
+    from nnassay.assays.gradients._config import FactoryConfig
+    from nnassay.runs import check_workers
+
+    check_required(require, [CLAIM])
+    given = shared.settings_from(
+        config, dtype=dtype, autocast=autocast, seed=seed, device=device, workers=workers
+    )
+    check_workers(given.pop("workers", 1))
+    settings = FactoryConfig.of(given)
+    named = Factory.named(factory)
+
+    from nnassay.assays.gradients._factory import check_factory
+
+    with named.loaded() as make:
+        result = check_factory(make, named.digest, settings)
+    result.save(out)
+    conclude(result, out, require)

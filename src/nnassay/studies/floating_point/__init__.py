@@ -1,0 +1,19 @@
+"""How far a network's gradient can be from its values' slope, in floating point."""
+
+import os
+from typing import Any
+
+from nnassay.runs import Result
+from nnassay.studies.floating_point._claims import CLAIMS
+from nnassay.studies.floating_point._config import SIZES, StudyConfig
+
+__all__ = ["CLAIMS", "run"]
+
+
+def run(
+    size: str, *, out: str | os.PathLike[str], workers: int, settings: dict[str, Any]
+) -> Result:
+    config = StudyConfig.of(SIZES[size] | settings)
+    from nnassay.studies.floating_point._plan import run_study
+
+    return run_study(config, out, workers)
