@@ -12,10 +12,14 @@ from statsmodels.stats.proportion import confint_proportions_2indep, proportion_
 from nnassay import stats
 
 
+def labelled(values, **units):
+    return stats.Sample(values, {unit: pd.Index(labels) for unit, labels in units.items()})
+
+
 def sample(values, *units, start=0):
     values = np.asarray(values, dtype=float)
-    labels = (pd.Index(axis.ravel() + start) for axis in np.indices(values.shape))
-    return stats.Sample(values.ravel(), dict(zip(units, labels, strict=False)))
+    labels = (axis.ravel() + start for axis in np.indices(values.shape))
+    return labelled(values.ravel(), **dict(zip(units, labels, strict=False)))
 
 
 @pytest.mark.parametrize("n", [2, 3, 5, 40])
@@ -74,20 +78,51 @@ def test_paired_rates_get_the_score_interval(wins, losses, ties):
 
 
 def test_crossed_seeds_and_items_add_both_variances():
-    a, b = tables.crossed(np.random.default_rng(1))
-    by_seed, by_item = (a - b).mean(1).var(ddof=1) / 3, (a - b).mean(0).var(ddof=1) / 50
-    df = (by_seed + by_item) ** 2 / (by_seed**2 / 2 + by_item**2 / 49)
+    a, b = tables.crossed(np.random.default_rng(1), seeds=4)
+    by_seed, by_item = (a - b).mean(1).var(ddof=1) / 4, (a - b).mean(0).var(ddof=1) / 50
+    df = (by_seed + by_item) ** 2 / (by_seed**2 / 3 + by_item**2 / 49)
     oracle = scipy_stats.t.interval(0.95, df, (a - b).mean(), np.sqrt(by_seed + by_item))
     found = stats.difference(sample(a, "seed", "item"), sample(b, "seed", "item"))
     assert found.interval == pytest.approx(oracle)
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 4])
+def test_few_seeds_beside_many_items_cover_at_every_ratio_of_variances(seeds):
+    """By quadrature over the seeds' sample variance. That of 400 items is as good as known."""
+    by_seed, by_item = (scipy_stats.zscore(np.arange(n), ddof=1) * n**0.5 for n in (seeds, 400))
+    seen = scipy_stats.chi2.ppf((np.arange(100) + 0.5) / 100, seeds - 1) / (seeds - 1)
+    for ratio in (1, 4, 12, 40, 150):
+        grids = (np.add.outer(by_seed * (ratio * each) ** 0.5, by_item) for each in seen)
+        reach = np.array([stats.mean(sample(grid, "seed", "item")).interval[1] for grid in grids])
+        assert np.mean(2 * scipy_stats.norm.cdf(reach / (ratio + 1) ** 0.5) - 1) > 0.934
+
+
+def nested(rights, items=200):
+    labels = np.arange(len(rights) * items)
+    outcomes = np.concatenate([tables.rate(right, items) for right in rights])
+    return labelled(outcomes, seed=labels // items, item=labels)
+
+
+def test_a_rate_over_seeds_gets_wilsons_interval_at_its_effective_size():
+    rates = np.array([200, 200, 199, 180, 121]) / 200
+    size = rates.mean() * (1 - rates.mean()) / scipy_stats.sem(rates) ** 2
+    alpha = 2 * scipy_stats.norm.sf(scipy_stats.t.ppf(0.975, 4))
+    oracle = proportion_confint(rates.mean() * size, size, alpha, method="wilson")
+    assert stats.mean(nested([200, 200, 199, 180, 121])).interval == pytest.approx(oracle)
+
+
+def test_a_difference_of_rates_over_seeds_stays_within_one():
+    found = stats.difference(nested([200, 200, 150]), nested([0, 0, 0]))
+    oracle = scipy_stats.ttest_1samp([1, 1, 0.75], 0).confidence_interval()
+    assert oracle.high > 1 and found.interval == pytest.approx((oracle.low, 1))
 
 
 @pytest.mark.parametrize("yes_no", [False, True])
 def test_items_nested_in_seeds_are_judged_on_seed_means(yes_no):
     values = np.random.default_rng(2).normal(size=(2, 4, 30))
     a, b = (values > 0) * 1.0 if yes_no else values
-    units = {"seed": pd.Index(np.repeat(range(4), 30)), "item": pd.Index(range(120))}
-    found = stats.difference(stats.Sample(a.ravel(), units), stats.Sample(b.ravel(), units))
+    units = {"seed": np.repeat(range(4), 30), "item": np.arange(120)}
+    found = stats.difference(labelled(a.ravel(), **units), labelled(b.ravel(), **units))
     oracle = scipy_stats.ttest_rel(a.mean(1), b.mean(1)).confidence_interval()
     assert found.interval == pytest.approx(tuple(oracle))
 

@@ -2,16 +2,21 @@
 
 The variance is the sum over the sources of noise, with Satterthwaite's degrees of freedom.
 That one rule gives the one-sample, the paired and Welch's t interval, and the crossed one.
-For rates, the items' share of the variance moves with the value under test, which gives the
-score intervals and keeps an interval from closing up at 0 or 1.
+For rates, the variance moves with the value under test, which gives the score intervals and
+keeps an interval from closing up at 0 or 1, or passing them.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from nnassay.stats import _rates
 from nnassay.stats._design import DRAW, Sample, Source, outermost, sources
 from nnassay.stats._estimate import Estimate
+
+# Where the variance of 2 or 3 seeds comes out low by chance, Satterthwaite's rule also gives them
+# too little say in the degrees of freedom: beside many items, coverage falls to 87% and 92%.
+# These weights bring it to about 93.5% at the worst ratio of variances, as 4 seeds have it.
+_WEIGHT_OF_FEW = {2: 8.0, 3: 1.7}
 
 
 def mean(sample: Sample) -> Estimate:
@@ -49,6 +54,11 @@ def _estimate(value: float, arms: list[Sample], found: list[Source]) -> Estimate
         source = min(noise, key=lambda each: len(each.values)) if alone else noise[0]
         method = f"no interval, as every {source.unit} gives the same value"
         return Estimate(value, len(source.values), source.unit, method, unanimous=alone)
+    return _student(value, arms, noise, variance)
+
+
+def _student(value: float, arms: list[Sample], noise: list[Source], variance: float) -> Estimate:
+    """The t interval. For a rate, the variance is Wilson's at the effective number of items."""
     units = _units(noise)
     if len(units) > 1:
         method = f"t interval over {_listed(units)}, Satterthwaite's degrees of freedom"
@@ -56,9 +66,17 @@ def _estimate(value: float, arms: list[Sample], found: list[Source]) -> Estimate
         method = f"Welch's t interval over {units[0]}s"
     else:
         method = f"{'paired ' if noise[0].paired else ''}t interval over {units[0]}s"
-    largest = max(noise, key=lambda source: source.variance)
-    df = _satterthwaite(noise)
-    return Estimate(value, len(largest.values), largest.unit, method, lambda _: variance, df)
+    largest, limits = max(noise, key=lambda source: source.variance), _limits(arms)
+    is_rate = limits is not None and len(arms) == 1
+    return Estimate(
+        value,
+        len(largest.values),
+        largest.unit,
+        f"Wilson interval with the variance of {_listed(units)}" if is_rate else method,
+        _rates.in_proportion(value, variance) if is_rate else lambda _: variance,
+        _freedom(noise),
+        limits,
+    )
 
 
 def _score(value: float, arms: list[Sample], noise: list[Source]) -> Estimate | None:
@@ -75,7 +93,10 @@ def _score(value: float, arms: list[Sample], noise: list[Source]) -> Estimate | 
         name, model = "Newcombe's score interval", _rates.newcombe(*(s.values for s in finest))
     else:
         return None
-    extra = sum(source.variance for source in others)
+    # Rates near 0 or 1 are skewed, which matters over a few seeds and not over many draws.
+    skewed = [source for source in others if len(arms) == 1 and source.unit != DRAW]
+    moving = _rates.in_proportion(value, sum(source.variance for source in skewed))
+    fixed = sum(source.variance for source in others if source.unit not in _units(skewed))
     method = f"{name} over {unit}s"
     if others:
         method += f", with the variance of {_listed(_units(others))} added"
@@ -86,15 +107,27 @@ def _score(value: float, arms: list[Sample], noise: list[Source]) -> Estimate | 
         len(shown.values),
         shown.unit,
         method,
-        lambda truth: model(truth) + extra,
-        _satterthwaite([*finest, *others]) if others else math.inf,
-        limits=(0.0, 1.0) if len(arms) == 1 else (-1.0, 1.0),
+        lambda truth: model(truth) + moving(truth) + fixed,
+        _freedom([*finest, *others]) if others else math.inf,
+        _limits(arms),
     )
 
 
-def _satterthwaite(noise: list[Source]) -> float:
-    total = sum(source.variance for source in noise)
-    return 1 / sum((source.variance / total) ** 2 / (len(source.values) - 1) for source in noise)
+def _limits(arms: list[Sample]) -> tuple[float, float] | None:
+    if not all(arm.is_rate for arm in arms):
+        return None
+    return (0.0, 1.0) if len(arms) == 1 else (-1.0, 1.0)
+
+
+def _freedom(noise: list[Source]) -> float:
+    plain = _satterthwaite(noise, {})
+    return min(plain, _satterthwaite(noise, _WEIGHT_OF_FEW)) if len(_units(noise)) > 1 else plain
+
+
+def _satterthwaite(noise: list[Source], weights: Mapping[int, float]) -> float:
+    parts = [(len(s.values), s.variance * weights.get(len(s.values), 1)) for s in noise]
+    total = sum(variance for _, variance in parts)
+    return 1 / sum((variance / total) ** 2 / (n - 1) for n, variance in parts)
 
 
 def _units(noise: list[Source]) -> list[str]:

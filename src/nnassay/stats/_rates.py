@@ -23,6 +23,12 @@ def wilson(outcomes: NDArray[np.float64]) -> Variance:
     return _from_seen(outcomes, lambda rate: rate * (1 - rate))
 
 
+def in_proportion(rate: float, variance: float) -> Variance:
+    """`c p(1 - p)`, with `c` such that the variance at the rate seen is the one that was seen."""
+    factor = variance / (rate * (1 - rate)) if variance else 0.0
+    return lambda truth: factor * truth * (1 - truth)
+
+
 def tango(differences: NDArray[np.float64]) -> Variance:
     """`(2q + d(1 - d)) / n`, with `q` the likeliest rate of losses when wins lead by `d`."""
     wins = float(differences.clip(min=0).mean())
