@@ -32,4 +32,4 @@ donor, recipient = classifier(24, old), classifier(12, old & ~seven)
 result = nnassay.graft_activations(
     donor, recipient, site="3", target=stratum(seven), control=stratum(~seven)
 )
-print(result)
+print(result)  # No graft transfers: the recipient's head has learned never to say 7.

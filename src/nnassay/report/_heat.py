@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _CHARACTERS_ACROSS = 32
-_MOST_WRITTEN = 5
+_CHARACTERS_A_CELL, _CHARACTERS_A_PANEL, _MOST_LINES = 8, 44, 6
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Heat:
     Attributes:
         marked: A cell to ring, and what the ring means.
         limits: Of the colour scale: a rate's by default, and the data's if None.
-        written: Whether each cell shows its estimate and interval, where there is room.
+        written: Whether each cell shows its rate and interval, where there is room.
     """
 
     title: str
@@ -46,7 +46,8 @@ class Heat:
             axis.set_ticks(ticks, [str(labels[tick]) for tick in ticks])
         if min(len(xs), 8) * max(len(str(x)) for x in xs) > _CHARACTERS_ACROSS:
             axes.tick_params(axis="x", labelrotation=90)
-        if self.written and max(len(xs), len(ys)) <= _MOST_WRITTEN:
+        across = _CHARACTERS_A_CELL * len(xs) + max(len(str(y)) for y in ys)
+        if self.written and across <= _CHARACTERS_A_PANEL and len(ys) <= _MOST_LINES:
             for row in self.rows.itertuples():
                 ink = "white" if row.estimate < np.mean(cells.get_clim()) else "black"
                 text: dict[str, Any] = {"size": 5, "ha": "center", "va": "center", "color": ink}

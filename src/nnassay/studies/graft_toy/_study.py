@@ -9,7 +9,7 @@ import torch
 
 from nnassay._seeds import derive_seed
 from nnassay.assays.graft.activations import _arms as arms
-from nnassay.assays.graft.activations._claims import UNITS, Claims
+from nnassay.assays.graft.activations._claims import CROSSED, MATCHED, Claims
 from nnassay.assays.graft.activations._manifest import manifest_for
 from nnassay.assays.graft.activations._pair import DONOR, RECIPIENT, UNRELATED, Setup, opened
 from nnassay.assays.graft.activations._plan import JOBS, Case, plan
@@ -26,7 +26,8 @@ from nnassay.verdicts import Claim
 
 _SITE = Site("blocks.0")
 _ROLES = (DONOR, RECIPIENT, UNRELATED)
-_SAME, _DIFFERENT = _KINDS = ("same initialization", "different initializations")
+_SAME, _DIFFERENT = "same initialization", "different initializations"
+_KINDS = {_SAME: MATCHED, _DIFFERENT: CROSSED}
 _TRAINED = 0.95
 
 
@@ -144,5 +145,5 @@ def _are_trained() -> Iterator[Claim]:
             where={"model": arm.name, "stratum": stratum},
             scope={"step": "graft", "pairs": _SAME, "stratum": stratum},
             margin=_TRAINED,
-            units=UNITS,
+            units=MATCHED,
         )

@@ -12,7 +12,7 @@ from torch import nn
 from nnassay._errors import InputError
 from nnassay._seeds import digest
 from nnassay.assays.graft.activations._arms import SCHEMA, Design
-from nnassay.assays.graft.activations._claims import Claims
+from nnassay.assays.graft.activations._claims import MATCHED, Claims
 from nnassay.assays.graft.activations._config import ActivationsConfig
 from nnassay.assays.graft.activations._manifest import manifest_for
 from nnassay.assays.graft.activations._page import layout
@@ -77,7 +77,9 @@ def run_pair(
         names = {role: type(unwrap(models[role])).__name__ for role in (DONOR, RECIPIENT)}
         manifest = manifest_for("graft-activations", pair, design, names, _hashes(pair))
         stages = plan([_CASE], pair, design)
-    claims = Claims(design, config, setup.metric.name, [_CASE.kind], given.seen is not None)
+    claims = Claims(
+        design, config, setup.metric.name, {_CASE.kind: MATCHED}, given.seen is not None
+    )
     return run(
         stages,
         _Measure(models, setup, design),
@@ -95,8 +97,6 @@ def _placed(model: Any, role: str, config: ActivationsConfig) -> nn.Module:
     """The model itself, or a copy if it must move to another device or dtype."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The {role} cannot be a {type(model).__name__}. Give a torch.nn.Module.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise InputError(f"The {role} holds TorchScript, which takes no hooks. Give the original.")
     device = config.device and torch.empty(0, device=usable_device(config.device)).device
     dtype = config.dtype and getattr(torch, config.dtype)
     held = [each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()]

@@ -1,6 +1,6 @@
 """What a graft of activations claims."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from nnassay.evidence import Arm
 from nnassay.verdicts import Claim
 
 CLAIMS = ("transfers", "retains", "site-specific", "generalizes", "ablation-hurts", "rescues")
-UNITS = ("donor", "recipient", "item")
+CROSSED = ("donor", "recipient", "item")
+MATCHED = ("donor", "item")
+"""Where each donor has one recipient or none, the donor stands for both."""
 
 
 @dataclass(frozen=True)
@@ -19,14 +21,14 @@ class Claims:
     """The claims that a design can test.
 
     Attributes:
-        kinds: The kinds of pair. Each is judged apart, over its donors, recipients and items.
+        kinds: Each kind of pair, which is judged apart, and its units of replication.
         seen_split: Whether the run has a seen/unseen split.
     """
 
     design: Design
     config: ActivationsConfig
     metric: str
-    kinds: Sequence[str]
+    kinds: Mapping[str, tuple[str, ...]]
     seen_split: bool
 
     def __iter__(self) -> Iterator[Claim]:
@@ -69,14 +71,15 @@ class Claims:
         )
 
     def _contrast(self, treatment: Arm, kind: str, step: str, stratum: str) -> dict[str, Any]:
+        which = {"pairs": kind} if len(self.kinds) > 1 else {}
         return {
             "kind": "contrast",
             "arm": treatment.name,
             "metric": self.metric,
-            "where": {"treatment": treatment.name} | ({"pairs": kind} if self.kinds[1:] else {}),
+            "where": {"treatment": treatment.name} | which,
             "scope": {"step": step, "pairs": kind, "stratum": stratum},
             "baselines": (arms.BASELINE.name,),
-            "units": UNITS,
+            "units": self.kinds[kind],
             "primary": treatment == arms.PRIMARY,
         }
 
@@ -88,7 +91,7 @@ class Claims:
             "scope": {"step": "rescue", "stratum": "target"},
             "baselines": (arms.ABLATED.name,),
             "margin": self.config.margin,
-            "units": UNITS,
+            "units": MATCHED,
         }
         yield Claim(name="ablation-hurts", arm=arms.DONOR.name, **shared)
         yield Claim(

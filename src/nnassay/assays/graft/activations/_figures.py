@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import pandas as pd
 
 from nnassay.assays.graft.activations import _arms as arms
-from nnassay.assays.graft.activations._claims import UNITS
+from nnassay.assays.graft.activations._claims import MATCHED
 from nnassay.assays.graft.activations._pareto import Pareto
 from nnassay.evidence import Arm
-from nnassay.report import Curves, Figure, Heat, Intervals, paged
+from nnassay.report import Curves, Figure, Heat, Intervals, paged, wrapped
 from nnassay.runs import Manifest
-from nnassay.verdicts import estimate_by, matching
+from nnassay.verdicts import Judgement, estimate_by, matching
 
-_ARM = ["pairs", "stratum", "arm", "role"]
+_ARM = ["stratum", "arm", "role"]
 _PORTABLE = (arms.IDENTITY, arms.PROCRUSTES_TASK, arms.PRIMARY)
 _RANK_LABELS = {
     arms.SUBSPACE.name: "contrast directions",
@@ -21,24 +21,30 @@ _RANK_LABELS = {
 }
 
 
-def estimates(evidence: pd.DataFrame) -> dict[str, pd.DataFrame]:
+def estimates(judgement: Judgement) -> dict[str, pd.DataFrame]:
     """The estimates, with intervals, that each figure is drawn from."""
-    groups = {
-        "graft": _ARM,
-        "seen-split": _ARM,
-        "rescue": _ARM[1:],
-        "dose": [*_ARM, "strength"],
-        "rank": [*_ARM, "rank"],
-        "layers": ["pairs", "donor_layer", "recipient_layer"],
-    }
-    found = {
-        step: estimate_by(matching(evidence, {"step": step}), by, UNITS)
-        for step, by in groups.items()
-    }
+    evidence = judgement.evidence
+    units = {c.scope["pairs"]: c.units for c in judgement.claims if "pairs" in c.scope}
+
+    def of_each_kind(step: str, by: list[str]) -> pd.DataFrame:
+        rows = matching(evidence, {"step": step})
+        return pd.concat(
+            estimate_by(matching(rows, {"pairs": kind}), ["pairs", *by], own)
+            for kind, own in units.items()
+        )
+
     tested = matching(evidence, {"step": "graft", "stratum": "target"})
     several = tested["donor"].nunique() * tested["recipient"].nunique() > 1
     portable = tested[tested["arm"].isin([arm.name for arm in _PORTABLE]) & several]
-    return found | {"portability": estimate_by(portable, ["arm", "donor", "recipient"], UNITS)}
+    return {
+        "graft": of_each_kind("graft", _ARM),
+        "seen-split": of_each_kind("seen-split", _ARM),
+        "dose": of_each_kind("dose", [*_ARM, "strength"]),
+        "rank": of_each_kind("rank", [*_ARM, "rank"]),
+        "layers": of_each_kind("layers", ["donor_layer", "recipient_layer"]),
+        "rescue": estimate_by(matching(evidence, {"step": "rescue"}), _ARM, MATCHED),
+        "portability": estimate_by(portable, ["arm", "donor", "recipient"], MATCHED),
+    }
 
 
 class Figures:
@@ -53,8 +59,9 @@ class Figures:
     def __iter__(self) -> Iterator[Figure]:
         yield from paged(
             "pareto",
-            "Every arm on test, with 95% intervals. The grey line is the untouched recipient. A "
-            "useful graft lies above and to the right of the dashed margins.",
+            "Every arm on test, with 95% intervals, and any accuracies beside its name as "
+            "(control, target). The grey line is the untouched recipient. A useful graft lies "
+            "above and to the right of the dashed margins.",
             list(self._pareto()),
         )
         yield from paged(
@@ -101,13 +108,13 @@ class Figures:
                 yield Pareto(kind, both, self._metric, margins, self._limits)
 
     def _layers(self) -> Iterator[Heat]:
-        order, names = self._details["layers"], ("recipient layer", "donor layer")
         for kind, rows in self._by_kind("layers"):
-            cells = rows.assign(
-                x=pd.Categorical(rows["recipient_layer"], order["recipient"], ordered=True),
-                y=pd.Categorical(rows["donor_layer"], order["donor"], ordered=True),
+            (x, x_name), (y, y_name) = (
+                _layer_axis(rows, role, self._details["layers"][role])
+                for role in ("recipient", "donor")
             )
-            yield self._heat(f"{kind}\n{arms.RIDGE_FREE.name}", cells, names)
+            title = f"{kind}\n{arms.RIDGE_FREE.name}"
+            yield self._heat(title, rows.assign(x=x, y=y), (x_name, y_name))
 
     def _dose(self, arm: Arm) -> Iterator[Curves]:
         for kind, rows in self._by_kind("dose"):
@@ -127,7 +134,9 @@ class Figures:
                 x=points["rank"].astype(float), label=points["arm"].map(_RANK_LABELS)
             )
             names = ("directions k", f"target {self._metric}")
-            yield Curves(kind, points, names, 1.8, self._limits, ("log", "linear"))
+            # Only a few powers of two are sure to leave room for a tick at each.
+            ticked = ends[1] in (2, 4, 8, 16, 32, 64, 128)
+            yield Curves(kind, points, names, 1.8, self._limits, ("log", "linear"), ticked=ticked)
 
     def _portability(self) -> Iterator[Heat]:
         for arm in _PORTABLE:
@@ -151,4 +160,15 @@ class Figures:
     def _heat(self, title: str, cells: pd.DataFrame, names: tuple[str, str]) -> Heat:
         limits = (0, 1) if self._is_rate else None
         axes_names = (*names, f"target {self._metric}")
-        return Heat(title, cells, axes_names, height=2.0, limits=limits, written=True)
+        return Heat(title, cells, axes_names, height=2.0, limits=limits, written=self._is_rate)
+
+
+def _layer_axis(rows: pd.DataFrame, role: str, paths: list[str]) -> tuple[pd.Categorical, str]:
+    """Each row's layer, in the order given, and the axis's name. That takes a shared parent."""
+    parents = {path.rpartition(".")[0] for path in paths}
+    start = parents.pop() if len(parents) == 1 else ""
+    layers = pd.Categorical(rows[f"{role}_layer"], paths, ordered=True)
+    if not start:
+        return layers, f"{role} layer"
+    short = layers.rename_categories(lambda path: path.removeprefix(f"{start}."))
+    return short, wrapped(f"{role} layer, in {start}", 28)

@@ -20,7 +20,7 @@ _CAPTIONS = {
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
     config, details = manifest.config, manifest.details
-    found = estimates(judgement.evidence)
+    found = estimates(judgement)
     contrasts = judgement.contrasts.drop(columns=["step", "metric"])
     tables = [
         Table("costs", "What each arm needs.", pd.DataFrame(details["costs"])),
@@ -42,7 +42,8 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
 def _method(manifest: Manifest, *, pairs: bool) -> str:
     config = manifest.config
     units = (
-        "Donors, recipients and items are crossed units of replication, and each adds its variance."
+        "Donors, recipients and items are crossed units of replication, and each adds its "
+        "variance; where each donor has one recipient, the pair is one unit."
         if pairs
         else "Items are the unit of replication, so the findings hold for these checkpoints only."
     )

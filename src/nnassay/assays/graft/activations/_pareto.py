@@ -25,7 +25,7 @@ class Pareto:
 
     Attributes:
         margins: What a transfer must gain on the target, and what the control may lose.
-        limits: Of both axes; the data's if None.
+        limits: Of both axes for a rate, which is also written beside each name. Otherwise None.
     """
 
     title: str
@@ -53,6 +53,8 @@ class Pareto:
             axes.axvline(base.estimate_control - self.margins[1], **margin)
         axes.set(xlabel=f"control {self.metric}", ylabel=f"target {self.metric}")
         axes.set(xlim=self.limits or axes.get_xlim(), ylim=self.limits or axes.get_ylim())
+        axes.locator_params(axis="x", nbins=3)
+        axes.tick_params(axis="x", labelrotation=0 if self.limits else 45)
         self._name_points(axes)
 
     def _name_points(self, axes: "Axes") -> None:
@@ -63,5 +65,9 @@ class Pareto:
             style: dict[str, Any] = {"color": COLOURS[row.role], "transform": axes.transAxes}
             leader = [x, 1.02, _LABELS_AT - 0.01], [y, y, height]
             axes.plot(*leader, lw=0.3, alpha=0.5, zorder=1, clip_on=False, **style)
-            name = row.arm if len(row.arm) <= _LONGEST_LABEL else f"{row.arm[:14]}…{row.arm[-13:]}"
-            axes.text(_LABELS_AT, height, name, size=6, va="center", **style)
+            axes.text(_LABELS_AT, height, self._label(row), size=5.5, va="center", **style)
+
+    def _label(self, row: Any) -> str:
+        name = row.arm if len(row.arm) <= _LONGEST_LABEL else f"{row.arm[:14]}…{row.arm[-13:]}"
+        control, target = (round(each, 2) for each in (row.estimate_control, row.estimate_target))
+        return f"{name} ({control:g}, {target:g})" if self.limits else name
