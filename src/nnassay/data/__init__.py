@@ -2,7 +2,7 @@
 
 from nnassay.data._numbers import to_numbers
 from nnassay.data._split import Split, split_task
-from nnassay.data._table import Table, read_table, table_of
+from nnassay.data._table import Table, read_table, table_digest, table_of
 from nnassay.data._task import Item, Task, TaskSource, bank_prose, bank_tasks, load_task
 from nnassay.data._template import Template
 from nnassay.data._text import read_text
@@ -27,6 +27,7 @@ __all__ = [
     "read_table",
     "read_text",
     "split_task",
+    "table_digest",
     "table_of",
     "to_numbers",
 ]

@@ -1,11 +1,13 @@
 """Reads a delimited table as people save it: any separator, letter case, title or blank rows."""
 
 import csv
-import io
+import hashlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 
 import pandas as pd
@@ -17,6 +19,9 @@ SEPARATORS = ("\t", ",", ";", "|")
 MAX_ROWS = 5_000_000
 _ROWS_ABOVE_HEADER = 100
 _ROWS_LIKE_DATA = 3
+_CELLS_A_BATCH = 200_000
+_LINE = re.compile(r".*\n|.+")
+_FILLED_ROW = re.compile(r'(?:[^\s,;|"]|"[^"]*+")(?:[^"\n]++|"[^"]*+")*+')
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,18 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
         optional: Names, or patterns such as `*_gap`.
     """
     text = read_text(path)
+    if has_more_rows(text, MAX_ROWS):
+        raise _too_long(str(path))
     table = find_table(text, str(path), required, optional)
     if table is None:
         raise missing_columns(text, str(path), required)
     return table
+
+
+def has_more_rows(text: str, limit: int) -> bool:
+    """Whether a table is past a limit wherever its header stands. This keeps no cell."""
+    most = limit + _ROWS_ABOVE_HEADER
+    return text.count("\n") >= most and any(islice(_FILLED_ROW.finditer(text), most, None))
 
 
 def table_of(frame: pd.DataFrame, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
@@ -64,6 +77,11 @@ def table_of(frame: pd.DataFrame, required: Sequence[str], optional: Sequence[st
     places = _places(names, [*required, *optional], "The table")
     cells = frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
     return Table(cells, "The table", notes=_unused(names, places))
+
+
+def table_digest(rows: pd.DataFrame) -> str:
+    """The SHA-256 of a table's values."""
+    return hashlib.sha256(pd.util.hash_pandas_object(rows, index=False).to_numpy().data).hexdigest()
 
 
 def find_table(
@@ -93,10 +111,16 @@ def find_table(
             places = _places(names, [*required, *optional], source)
             skipped = (f"The {len(above)} line(s) above the header on line {line} were not read.",)
             notes = _unused(names, places) + skipped * bool(alike)
-            rows = (row for row in rows_of(text, separator, source) if row[0] > line)
-            if not of_words:
-                rows = (row for row in rows if not _repeats_header(row[1], places))
-            return Table(_body(rows, separator, names, places, source), source, separator, notes)
+            rows = islice(rows_of(text, separator, source), len(above) + 1, None)
+            body = _body(rows, separator, names, places, source)
+            body = body if of_words else body.drop(_repeated_headers(body))
+            if body.empty:
+                raise InputError(
+                    f"{source} has a header and no rows. Add the rows below the header."
+                )
+            if len(body) > MAX_ROWS:
+                raise _too_long(source)
+            return Table(body, source, separator, notes)
     return None
 
 
@@ -124,14 +148,16 @@ def rows_of(
         source: Names the file once the separator is settled. Broken quoting is then an error,
             where under a separator that is only being tried it is to be expected.
     """
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    # A StringIO would copy the text, at four bytes a character.
+    lines = map(itemgetter(0), _LINE.finditer(text))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line, fault = 1, None
     try:
         for row in reader:
             if source and reader.line_num > line and _swallows_rows(row, separator):
                 fault = "a quoted cell runs over lines that look like rows"
                 break
-            cells = [cell.strip() for cell in row]
+            cells = [*map(str.strip, row)]
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1
@@ -164,11 +190,12 @@ def _key(name: str) -> str:
     return name.replace(" ", "_").replace("-", "_")
 
 
-def _repeats_header(cells: list[str], places: dict[str, int]) -> bool:
+def _repeated_headers(body: pd.DataFrame) -> pd.Index:
     """The header comes again where files were joined."""
-    return all(
-        at < len(cells) and _key(cells[at].casefold()) == name for name, at in places.items()
-    )
+    for name in body.columns:
+        spellings = [cell for cell in body[name].unique().tolist() if _key(cell.casefold()) == name]
+        body = body[body[name].isin(spellings)]
+    return body.index
 
 
 def _body(
@@ -178,10 +205,9 @@ def _body(
     places: dict[str, int],
     source: str,
 ) -> pd.DataFrame:
+    """Packed into Arrow a batch at a time, since a Python string costs 50 bytes more."""
     width = max(i for i, name in enumerate(names) if name) + 1
-    columns: dict[int, list[str]] = {place: [] for place in places.values()}
-    lines = []
-    same: dict[str, str] = {}
+    batches, lines, flat = [], [], []
     for line, cells in rows:
         if len(cells) != width:
             if len(cells) > len(names) and any(cells[width:]):
@@ -189,15 +215,22 @@ def _body(
                     f"{source}, line {line} has {len(cells)} cells, and the header {len(names)}. "
                     f"Put quotes around any cell that holds {separator!r}."
                 )
-            cells += [""] * (width - len(cells))
-        for place, column in columns.items():
-            column.append(same.setdefault(cells[place], cells[place]))
+            cells = (cells + [""] * width)[:width]
         lines.append(line)
-        if len(lines) > MAX_ROWS:
-            raise InputError(f"{source} has more than {MAX_ROWS:,} rows, the limit. Split it.")
-    if not lines:
-        raise InputError(f"{source} has a header and no rows. Add the rows below the header.")
-    return pd.DataFrame({name: columns[place] for name, place in places.items()}, index=lines)
+        flat += cells
+        if len(flat) >= _CELLS_A_BATCH:
+            batches.append(_batch(lines, flat, width, places))
+            lines, flat = [], []
+    return pd.concat([*batches, _batch(lines, flat, width, places)])
+
+
+def _batch(lines: list[int], flat: list[str], width: int, places: dict[str, int]) -> pd.DataFrame:
+    columns = {name: flat[place::width] for name, place in places.items()}
+    return pd.DataFrame(columns, pd.Index(lines, dtype=int), dtype="string[pyarrow]")
+
+
+def _too_long(source: str) -> InputError:
+    return InputError(f"{source} has more than {MAX_ROWS:,} rows, the limit. Split it.")
 
 
 def _places(names: list[str], wanted: Sequence[str], source: str) -> dict[str, int]:

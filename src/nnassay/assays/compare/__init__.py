@@ -1,6 +1,5 @@
 """Judges a table of results that any other tool made. It has no measuring step."""
 
-import hashlib
 import os
 from typing import Literal
 
@@ -10,6 +9,7 @@ from nnassay.assays._settings import Settings
 from nnassay.assays.compare._claims import CLAIM, claims_for
 from nnassay.assays.compare._page import layout
 from nnassay.assays.compare._rows import evidence_from
+from nnassay.data import table_digest
 from nnassay.runs import Manifest, Result
 
 __all__ = ["CLAIM", "compare"]
@@ -58,11 +58,10 @@ def compare(
         {"margin": margin, "lower_is_better": lower_is_better, "decimal": decimal}
     )
     evidence, notes = evidence_from(rows, settings.decimal)
-    content = hashlib.sha256(pd.util.hash_pandas_object(evidence, index=False).to_numpy().data)
     manifest = Manifest(
         assay="compare",
         config=settings.model_dump(exclude={"decimal"}),
-        hashes={"data in the table": content.hexdigest()},
+        hashes={"data in the table": table_digest(evidence)},
         notes=notes,
     )
     claims = claims_for(evidence, settings.margin, lower_is_better=settings.lower_is_better)

@@ -1,6 +1,5 @@
 """How much loss will this rule cost against backprop, and how good are such forecasts?"""
 
-import hashlib
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,6 +12,7 @@ from nnassay.assays.forecast._claims import BEATS_BASELINE, COSTS_LOSS, calibrat
 from nnassay.assays.forecast._config import CalibrationConfig, ForecastConfig
 from nnassay.assays.forecast._examples import batch_of
 from nnassay.assays.forecast._table import evidence_from
+from nnassay.data import table_digest
 from nnassay.evidence import Role
 from nnassay.runs import Manifest, Result, RunFolder, check_workers
 
@@ -134,11 +134,10 @@ def calibration(
         {"interval": interval, "baseline": baseline, "decimal": decimal, **bootstrap}
     )
     evidence, notes = evidence_from(rows, config)
-    content = hashlib.sha256(pd.util.hash_pandas_object(evidence, index=False).to_numpy().data)
     manifest = Manifest(
         assay="calibration",
         config=config.model_dump(exclude={"decimal"}),
-        hashes={"data in the table": content.hexdigest()},
+        hashes={"data in the table": table_digest(evidence)},
         notes=notes,
     )
     named = {role: list(evidence["arm"][evidence["role"] == role].unique()) for role in Role}
