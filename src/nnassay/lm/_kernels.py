@@ -14,6 +14,12 @@ from torch.overrides import TorchFunctionMode
 # Below this width, intercepting every operation costs more than it saves.
 _MIN_WIDTH = 256
 
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+# On AVX2, oneDNN takes nearly twice MKL's time with the transposed weight of an addmm.
+_LINEARS = (
+    (nn.functional.linear, torch.addmm) if _CAPABILITY == "AVX512" else (nn.functional.linear,)
+)
+
 
 def quick_linears(
     device: torch.device, dtype: torch.dtype, width: int
@@ -22,7 +28,7 @@ def quick_linears(
     helps = (
         (device.type, dtype) == ("cpu", torch.float32)
         and width >= _MIN_WIDTH
-        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and _CAPABILITY.startswith("AVX")
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     )
@@ -33,7 +39,7 @@ class _OneDnn(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in (nn.functional.linear, torch.addmm) and not kwargs and len(args) == 3:
+        if func in _LINEARS and not kwargs and len(args) == 3:
             # GPT-2 writes its linear layers as addmm, with the weight transposed.
             inputs, weight, bias = (args[1], args[2].T, args[0]) if func is torch.addmm else args
             plain_bias = bias is None or (_is_plain(bias) and bias.shape == weight.shape[:1])
