@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 import tables
 from hypothesis import given
@@ -13,7 +12,9 @@ from nnassay import stats
 
 
 def labelled(values, **units):
-    return stats.Sample(values, {unit: pd.Index(labels) for unit, labels in units.items()})
+    return stats.Sample(
+        values, {unit: stats.Labels(codes, range(10**6)) for unit, codes in units.items()}
+    )
 
 
 def sample(values, *units, start=0):

@@ -1,7 +1,7 @@
 """Intervals and tests, each chosen to fit the design that the rows have."""
 
 from nnassay.stats._clusters import Clusters, Floats, Statistic
-from nnassay.stats._design import DRAW, Sample, UnpairedError
+from nnassay.stats._design import DRAW, Labels, Sample, UnpairedError
 from nnassay.stats._estimate import TAIL, Estimate
 from nnassay.stats._holm import holm
 from nnassay.stats._means import difference, mean
@@ -13,6 +13,7 @@ __all__ = [
     "Clusters",
     "Estimate",
     "Floats",
+    "Labels",
     "Sample",
     "Statistic",
     "UnpairedError",

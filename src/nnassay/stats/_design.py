@@ -1,11 +1,11 @@
 """Reads the design off the rows: which units are shared, nested or crossed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 DRAW = "draw"
@@ -18,34 +18,43 @@ class UnpairedError(ValueError):
     """Two arms share some of their units and not others."""
 
 
+class Labels(NamedTuple):
+    """Each value's label, as a position in `names`. Arms that are compared share their names."""
+
+    codes: NDArray[np.intp]
+    names: Sequence[object]
+
+
 @dataclass(frozen=True)
 class Sample:
     """One arm's values, with each value's label under every unit (seed, item, draw) it has."""
 
     values: NDArray[np.float64]
-    units: Mapping[str, pd.Index]
+    units: Mapping[str, Labels]
 
     @cached_property
     def is_rate(self) -> bool:
         return bool(np.all((self.values == 0) | (self.values == 1)))
 
     @cached_property
-    def means(self) -> dict[str, pd.Series]:
+    def means(self) -> dict[str, NDArray[np.float64]]:
         """The mean at each label of each unit that varies. Unlabelled rows are their own unit."""
         found = {}
         for unit, (codes, labels) in self._codes.items():
             if len(labels) > 1:
-                found[unit] = pd.Series(
-                    np.bincount(codes, self.values) / np.bincount(codes), labels
-                )
+                found[unit] = np.bincount(codes, self.values) / np.bincount(codes)
         if not found and len(self.values) > 1:
-            found[ROW] = pd.Series(self.values)
+            found[ROW] = self.values
         return found
 
     @cached_property
     def mean(self) -> float:
         """The mean over the outermost unit, so that a seed with more rows weighs no more."""
         return float(next(iter(self.means.values()), self.values).mean())
+
+    def labels(self, unit: str) -> NDArray[np.intp]:
+        """The codes of the labels that the unit's `means` stand at, in rising order."""
+        return np.arange(len(self.values)) if unit == ROW else self._codes[unit][1]
 
     def is_nested(self, inner: str, outer: str) -> bool:
         """Whether each label of `inner` occurs under one label of `outer` only."""
@@ -56,14 +65,17 @@ class Sample:
         home[inner_codes] = outer_codes
         return bool(np.array_equal(home[inner_codes], outer_codes))
 
-    def cells(self, units: list[str]) -> NDArray[np.int64]:
+    def cells(self, units: list[str]) -> NDArray[np.intp]:
         """The distinct combinations of these units' labels, as positions among sorted labels."""
         codes = [self._codes[unit][0] for unit in units]
-        return np.unique(np.ravel_multi_index(codes, [len(self.means[unit]) for unit in units]))
+        cells = np.sort(np.ravel_multi_index(codes, [len(self.means[unit]) for unit in units]))
+        return cells[np.append(True, cells[1:] != cells[:-1])]
 
     @cached_property
-    def _codes(self) -> dict[str, tuple[NDArray[np.intp], pd.Index]]:
-        return {unit: labels.factorize(sort=True) for unit, labels in self.units.items()}
+    def _codes(self) -> dict[str, tuple[NDArray[np.intp], NDArray[np.intp]]]:
+        """For each unit, every value's position among this arm's own labels, and those labels."""
+        distinct = {u: np.unique(own.codes, return_inverse=True) for u, own in self.units.items()}
+        return {unit: (places, labels) for unit, (labels, places) in distinct.items()}
 
 
 @dataclass(frozen=True)
@@ -100,13 +112,13 @@ def sources(first: Sample, second: Sample | None = None) -> list[Source]:
     found = []
     for unit in dict.fromkeys(unit for arm in arms for unit in arm.means):
         means = [arm.means[unit] for arm in arms if unit in arm.means]
-        if len(means) == 2 and unit not in (DRAW, ROW) and _are_shared(unit, *means):
-            found.append(Source(unit, means[0].to_numpy() - means[1].to_numpy(), paired=True))
+        if len(means) == 2 and unit not in (DRAW, ROW) and _are_shared(unit, *arms):
+            found.append(Source(unit, means[0] - means[1], paired=True))
         else:
-            found += [Source(unit, each.to_numpy(), paired=False) for each in means]
+            found += [Source(unit, each, paired=False) for each in means]
             # One seed is as noisy as any other. Only an arm with no seed at all has no such noise.
             if len(means) < sum(unit in arm.units for arm in arms) and unit != DRAW:
-                found.append(Source(unit, means[0].to_numpy(), paired=False, lent=True))
+                found.append(Source(unit, means[0], paired=False, lent=True))
     shared = [source.unit for source in found if source.paired]
     if second and len(shared) > 1 and not np.array_equal(first.cells(shared), second.cells(shared)):
         raise UnpairedError(f"they hold different combinations of {' and '.join(shared)}")
@@ -124,11 +136,13 @@ def outermost(found: list[Source], arms: list[Sample]) -> list[Source]:
     return kept
 
 
-def _are_shared(unit: str, first: pd.Series, second: pd.Series) -> bool:
-    if first.index.equals(second.index):
+def _are_shared(unit: str, first: Sample, second: Sample) -> bool:
+    ours, theirs = first.labels(unit), second.labels(unit)
+    if np.array_equal(ours, theirs):
         return True
-    if not first.index.isin(second.index).any():
+    lonely = np.setxor1d(ours, theirs, assume_unique=True)
+    if len(lonely) == len(ours) + len(theirs):
         return False
-    lonely = first.index.symmetric_difference(second.index)
+    name = first.units[unit].names[lonely[0]]
     others = f" (and {len(lonely) - 1} more)" if len(lonely) > 1 else ""
-    raise UnpairedError(f"only one of them has {unit} '{lonely[0]}'{others}")
+    raise UnpairedError(f"only one of them has {unit} '{name}'{others}")

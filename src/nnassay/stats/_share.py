@@ -22,7 +22,9 @@ def share_of_gain(
     if whole.p_above(0) > TAIL:
         return None
     means = [sample.means[unit] for sample in (arm, reference, baseline)]
-    if not all(each.index.equals(means[0].index) for each in means):
+    if not all(
+        np.array_equal(each.labels(unit), arm.labels(unit)) for each in (reference, baseline)
+    ):
         raise UnpairedError(f"they hold different {unit}s")
     gains = np.stack([means[0] - means[2], means[1] - means[2]], axis=1)
     distinct, counts = np.unique(gains, axis=0, return_counts=True)

@@ -125,7 +125,7 @@ class Contrast:
         own = self.samples[self.claim.arm].mean
         for null in self.claim.nulls:
             sample = self.samples[null]
-            draws = np.asarray(sample.means.get(stats.DRAW, ()))
+            draws = sample.means.get(stats.DRAW, np.empty(0))
             # A lone label that the treatment has too only fills the column, and is no draw.
             drawn = (
                 stats.DRAW in sample.units and stats.DRAW not in self.samples[self.claim.arm].units

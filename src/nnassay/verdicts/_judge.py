@@ -15,7 +15,7 @@ from nnassay.verdicts._agreement import AgreementCase, Paired
 from nnassay.verdicts._claim import Claim
 from nnassay.verdicts._contrast import Contrast
 from nnassay.verdicts._finding import Finding, Verdict
-from nnassay.verdicts._rows import ESTIMATE_COLUMNS, Scopes, estimate_by, sample_of
+from nnassay.verdicts._rows import ESTIMATE_COLUMNS, Scopes, estimate_by
 from nnassay.verdicts._wording import finding_for
 
 
@@ -79,27 +79,29 @@ class _Samples:
 
     def __init__(self, evidence: pd.DataFrame) -> None:
         self._scopes = Scopes(evidence)
-        self._made: dict[tuple[object, ...], dict[str, stats.Sample]] = {}
+        self._made: dict[tuple[object, ...], stats.Sample] = {}
         self._paired: dict[tuple[object, ...], Paired] = {}
-
-    def rows(self, claim: Claim) -> pd.DataFrame:
-        return self._scopes.rows(claim.scope | {"metric": claim.metric})
 
     def noted_values(self, claim: Claim) -> tuple[stats.Floats, NDArray[np.object_]]:
         return self._scopes.noted_values(claim.scope | {"metric": claim.metric, "arm": claim.arm})
 
     def of(self, claim: Claim) -> dict[str, stats.Sample]:
-        if _key(claim) not in self._made:
-            self._made[_key(claim)] = {
-                arm: sample_of(own, claim.units, claim.scale)
-                for arm, own in self.rows(claim).groupby("arm", sort=False)
-            }
-        return self._made[_key(claim)]
+        """The samples of those of the claim's arms that have rows."""
+        found = {}
+        for arm in claim.arms:
+            places = self._scopes.places(claim.scope | {"metric": claim.metric, "arm": arm})
+            key = (*_key(claim), arm)
+            if len(places):
+                if key not in self._made:
+                    self._made[key] = self._scopes.sample(places, claim.units, claim.scale)
+                found[arm] = self._made[key]
+        return found
 
     def paired(self, claim: Claim) -> Paired:
         key = _key(claim)[:-1]  # the scale is the statistic's, and leaves the rows alone
         if key not in self._paired:
-            self._paired[key] = Paired(self.rows(claim), claim.units)
+            rows = self._scopes.rows(claim.scope | {"metric": claim.metric})
+            self._paired[key] = Paired(rows, claim.units)
         return self._paired[key]
 
 
@@ -134,8 +136,7 @@ class _Case:
         elif self._checked:
             found = _single.exact(claim, *self._checked)
         else:
-            mean = stats.mean(self._samples[claim.arm])
-            found = _single.threshold(claim, mean, adjusted_p, family_size)
+            found = _single.threshold(claim, self._mean, adjusted_p, family_size)
         if self._fault:
             reason = f"The run cannot test this claim, because {self._fault}."
             return replace(found, verdict=Verdict.INVALID, reason=reason)
@@ -157,7 +158,11 @@ class _Case:
             return 1.0
         if self._contrast:
             return self._contrast.p_value
-        return _single.threshold_p(self.claim, stats.mean(self._samples[self.claim.arm]))
+        return _single.threshold_p(self.claim, self._mean)
+
+    @cached_property
+    def _mean(self) -> stats.Estimate:
+        return stats.mean(self._samples[self.claim.arm])
 
     def _unusable_rows(self) -> str | None:
         values = {arm: sample.values for arm, sample in self._samples.items()}

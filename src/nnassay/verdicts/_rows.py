@@ -27,22 +27,17 @@ class Scopes:
     def __init__(self, evidence: pd.DataFrame) -> None:
         self._evidence = evidence
         self._groups: dict[tuple[str, ...], dict[object, NDArray[np.intp]]] = {}
+        self._labels: dict[str, stats.Labels] = {}
 
     def rows(self, scope: Mapping[str, object]) -> pd.DataFrame:
-        return self._evidence.iloc[self._places(scope)]
+        return self._evidence.iloc[self.places(scope)]
 
     def noted_values(self, scope: Mapping[str, object]) -> tuple[stats.Floats, NDArray[np.object_]]:
         """The rows' values, and their notes or None."""
-        places = self._places(scope)
-        return self._columns[0][places], self._columns[1][places]
+        places = self.places(scope)
+        return self._values[places], self._notes[places]
 
-    @cached_property
-    def _columns(self) -> tuple[stats.Floats, NDArray[np.object_]]:
-        both = self._evidence.reindex(columns=["value", "note"])
-        notes = both["note"].astype(object).to_numpy(na_value=None)
-        return both["value"].to_numpy(dtype=float), notes
-
-    def _places(self, scope: Mapping[str, object]) -> NDArray[np.intp]:
+    def places(self, scope: Mapping[str, object]) -> NDArray[np.intp]:
         columns, labels = tuple(scope), tuple(scope.values())
         if columns not in self._groups:
             by = list(columns) if len(columns) > 1 else columns[0]
@@ -50,19 +45,35 @@ class Scopes:
         key = labels if len(columns) > 1 else labels[0]
         return self._groups[columns].get(key, np.empty(0, dtype=np.intp))
 
+    def sample(self, places: NDArray[np.intp], units: Sequence[str], scale: str) -> stats.Sample:
+        """One arm's rows as a sample. A unit that the arm leaves blank is no unit of it."""
+        values = self._values[places]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if scale == "log":
+                values = np.log(values)
+            elif scale == "log-mean":
+                # The delta method: these average to the log of each seed's mean, and vary as it.
+                seeds = self._labelled("seed", places).codes + 1
+                means = (np.bincount(seeds, values) / np.bincount(seeds))[seeds]
+                values = np.log(means) + values / means - 1
+        labels = {unit: self._labelled(unit, places) for unit in (*units, stats.DRAW)}
+        return stats.Sample(values, {u: own for u, own in labels.items() if own.codes.min() >= 0})
 
-def sample_of(rows: pd.DataFrame, units: Sequence[str], scale: str = "linear") -> stats.Sample:
-    """One arm's rows as a sample. A unit that the arm leaves blank is no unit of it."""
-    labelled = [unit for unit in (*units, stats.DRAW) if rows[unit].notna().all()]
-    values = rows["value"].to_numpy(dtype=float)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if scale == "log":
-            values = np.log(values)
-        elif scale == "log-mean":
-            # The delta method: these average to the log of each seed's mean, and vary as it does.
-            means = rows.groupby("seed", dropna=False)["value"].transform("mean").to_numpy(float)
-            values = np.log(means) + values / means - 1
-    return stats.Sample(values, {unit: pd.Index(rows[unit]) for unit in labelled})
+    def _labelled(self, unit: str, places: NDArray[np.intp]) -> stats.Labels:
+        """A blank has the code -1."""
+        if unit not in self._labels:
+            self._labels[unit] = stats.Labels(*self._evidence[unit].factorize(sort=True))
+        codes, names = self._labels[unit]
+        return stats.Labels(codes[places], names)
+
+    @cached_property
+    def _values(self) -> stats.Floats:
+        return self._evidence["value"].to_numpy(dtype=float)
+
+    @cached_property
+    def _notes(self) -> NDArray[np.object_]:
+        notes = self._evidence.reindex(columns=["note"])["note"]
+        return notes.astype(object).to_numpy(na_value=None)
 
 
 def unscaled(mean: stats.Estimate, scale: str) -> tuple[float, float | None, float | None]:
@@ -86,9 +97,10 @@ def estimate_by(
     scale: str = "linear",
 ) -> pd.DataFrame:
     """Each group's mean with its interval, in order of appearance: what figures are drawn from."""
-    records = []
-    for labels, group in rows.groupby(list(by), sort=False, dropna=False):
-        sample = sample_of(group, units, scale)
+    records, scopes = [], Scopes(rows)
+    keys = rows[list(dict.fromkeys(by))].reset_index(drop=True)
+    for labels, group in keys.groupby(list(by), sort=False, dropna=False):
+        sample = scopes.sample(group.index.to_numpy(), units, scale)
         if np.isfinite(sample.values).all():
             mean = stats.mean(sample)
             records.append((*labels, *unscaled(mean, scale), mean.n, method_of(mean, scale)))
