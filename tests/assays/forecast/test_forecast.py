@@ -130,6 +130,20 @@ def test_a_rate_that_diverges_is_explained_wherever_a_figure_is_missing(tmp_path
     assert not any("nan" in path.read_text().lower() for path in (tmp_path / "tables").iterdir())
 
 
+def test_one_run_that_diverges_later_is_never_dropped_from_a_mean(monkeypatch):
+    def descent_of_one_bad_draw(start, rate, steps):
+        bad = steps > 4 and start.feedback and not spoilt
+        spoilt.extend([start] * bool(bad))
+        return descent(start, rate * (1e4 if bad else 1), steps)
+
+    descent, spoilt = State.descent, []
+    monkeypatch.setattr(State, "descent", descent_of_one_bad_draw)
+    result = forecast(measure=True)
+    assert result.findings[0] == forecast().findings[0]
+    assert all(each.estimate is None for each in result.findings[1:])
+    assert "A gap is missing in 1 of 4 runs. In the first, FA diverged" in result._repr_html_()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_dtype_is_used(dtype):
     found, exact = values(forecast(dtype=dtype)), values(forecast(dtype="float64"))

@@ -17,8 +17,6 @@ _NEEDS = "A forecast needs a chain of nn.Linear layers with elementwise activati
 
 def read_mlp(given: nn.Module, x: Tensor) -> tuple[Mlp, Tensor]:
     """The MLP in a copy of the module, in eval mode and x's dtype, and its first layer's input."""
-    if isinstance(given, torch.jit.ScriptModule):
-        raise InputError("A TorchScript module hides its layers. Give the module it was made from.")
     # Inside a Sequential, the optional arguments of its forward keep their defaults.
     root = nn.Sequential(copy.deepcopy(unwrap(given))).to(x).eval()
     try:
