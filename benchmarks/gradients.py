@@ -6,6 +6,7 @@ Times are CPU time. Set OMP_NUM_THREADS=1, or threads that wait count too.
 """
 
 import copy
+import resource
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ import nnassay
 # A CPU without bfloat16 instructions is tens of times slower in it, so those batches are small.
 DISTILGPT2 = (
     ("float32", (1, 16), torch.float32, None),
+    ("float32", (1, 64), torch.float32, None),
     ("float32", (4, 64), torch.float32, None),
     ("bfloat16", (1, 16), torch.bfloat16, None),
     ("autocast", (1, 16), torch.float32, torch.bfloat16),
@@ -30,7 +32,7 @@ def comparisons() -> Iterator[dict[str, Any]]:
     sizes = {"vocab_size": 256, "n_positions": 128, "n_embd": 64, "n_layer": 2, "n_head": 4}
     config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     small = GPT2LMHeadModel(config).eval()
-    for shape in ((4, 32), (8, 128)):
+    for shape in ((4, 32), (8, 64), (8, 128)):
         ids = torch.randint(256, shape)
         ours, step, theirs = _medians(
             5, _check(small, ids), _step(small, ids), _gradcheck(small, ids)
@@ -51,6 +53,7 @@ def _figures(baseline: str, theirs: float, ours: float, step: float) -> dict[str
         "baseline_seconds": round(theirs, 3),
         "seconds": round(ours, 3),
         "training_steps": round(ours / step, 1),
+        "peak_gigabytes_so_far": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 1),
         "ratio": round(theirs / ours, 2),
     }
 

@@ -32,3 +32,13 @@ def test_graft(toy, toy_run, tmp_path, monkeypatch, capsys):
         "graft.md", donor=toy, recipient=toy, artifact=artifact, model=twin, tokenizer=toy[1]
     )
     assert "bake -> baked" in capsys.readouterr().out
+
+
+def test_floating_point(capsys):
+    run_examples("study-floating-point.md")
+    assert capsys.readouterr().out == "[10.0, 20.0, 30.0] [-1.0, 0.0, 500.0]\n"
+
+
+def test_gradients(capsys):
+    run_examples("gradients.md")
+    assert "NaN through a mask" in capsys.readouterr().out

@@ -10,11 +10,10 @@ from nnassay.assays.gradients.runners.problem import Problem
 
 UNARY = "exp expm1 log log1p log2 log10 exp2 sqrt rsqrt reciprocal sin cos tan asin acos atan sinh"
 UNARY += " cosh tanh asinh atanh erf erfc sigmoid logit abs relu sum mean prod var std norm max min"
+ACTIVATIONS = ("gelu", "elu", "silu", "softplus", "logsigmoid", "mish", "hardtanh")
 FUNCTIONS = {
     **{name: getattr(torch, name) for name in UNARY.split()},
-    **{
-        name: getattr(F, name) for name in ["gelu", "elu", "silu", "softplus", "logsigmoid", "mish", "hardtanh"]
-    },
+    **{name: getattr(F, name) for name in ACTIVATIONS},
     "softmax": lambda x: x.softmax(1) + x.log_softmax(0) + x.logsumexp(1, keepdim=True),
     "layer_norm": lambda x: F.layer_norm(x, (3,), x[0], x[1]),
     "batch_norm": lambda x: F.batch_norm(x.T, None, None, training=True),

@@ -136,6 +136,7 @@ HEALTHY = {
     "checkpoint": (lambda x: checkpoint(F.dropout, x.sin(), use_reentrant=False), normal(30)),
     "noise": (lambda x: x * torch.normal(x.detach() * 0, 1) + torch.randn_like(x), normal(30)),
     "sparse": (nn.Embedding(10, 4, sparse=True), (torch.tensor([1, 2, 2]),)),
+    "padding-row": (nn.Embedding(3, 4, padding_idx=0), (torch.tensor([0, 2, 2]),)),
     "infinite-mask": (lambda x, mask: (x + mask).softmax(0), normal(3) + at(0, -math.inf, 0)),
     "solve": (lambda a: torch.linalg.solve(a @ a.T + torch.eye(4), a[0]), normal(4, 4)),
 }
@@ -166,7 +167,7 @@ def test_what_cannot_be_settled_is_inconclusive_and_says_why(fn, inputs, why):
 
 def test_flips_in_a_half_precision_network_are_only_noted():
     result = nnassay.check_gradients(
-        around(lambda x: (x - x.mean()).relu(), BF16), normal(512, 16, dtype=BF16)
+        around(lambda x: (x - 0.7).relu(), BF16), normal(512, 16, dtype=BF16)
     )
     assert {each.verdict for each in result.findings} == {"supported"}
     assert "Rounding decided" in result.notes[0]

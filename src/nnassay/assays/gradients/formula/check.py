@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nnassay._seeds import derive_seed
 from nnassay.assays.gradients._claims import Fault, Outcome
@@ -18,7 +18,7 @@ from nnassay.assays.gradients.formula.differences import (
 )
 from nnassay.assays.gradients.formula.ladder import SMOOTH, STEPS, Slope, settle
 from nnassay.assays.gradients.rounding.comparison import Comparison
-from nnassay.assays.gradients.rounding.errors import at_entry, dense, index_of
+from nnassay.assays.gradients.rounding.errors import at_entry, dense
 from nnassay.assays.gradients.runners.double import Double
 from nnassay.assays.gradients.runners.problem import Problem
 
@@ -110,17 +110,25 @@ class FormulaCheck:
             yield "along a random direction", self._direction(name), False
             return
         sizes = torch.zeros_like(leaf) if gradient is None else gradient.abs()
-        for flat in range(leaf.numel()):
-            index = index_of(flat, leaf)
-            if leaf[index].isfinite():
-                yield (
-                    at_entry(index),
-                    self._basis(name, index),
-                    bool(sizes[index] < 0.01 * sizes.max()),
-                )
+        for index in map(tuple, self._direction(name).nonzero().tolist()):
+            minor = bool(sizes[index] < 0.01 * sizes.max())
+            yield at_entry(index), self._basis(name, index), minor
 
     def _direction(self, name: str) -> Tensor:
-        return random_direction(self._problem.leaves[name], derive_seed(self._problem.seed, name))
+        """Leaves out an embedding's padding row, which PyTorch defines to be a constant."""
+        leaf = self._problem.leaves[name]
+        direction = random_direction(leaf, derive_seed(self._problem.seed, name))
+        if leaf in self._padding_rows:
+            direction[self._padding_rows[leaf]] = 0
+        return direction
+
+    @cached_property
+    def _padding_rows(self) -> dict[Tensor, int]:
+        return {
+            module.weight: module.padding_idx
+            for module in self._problem.state.paths
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None
+        }
 
     def _basis(self, name: str, index: tuple[int, ...]) -> Tensor:
         leaf = self._problem.leaves[name]

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from nnassay.assays.gradients.rounding.errors import pieces
+from nnassay.assays.gradients.rounding.errors import PIECE, pieces
 from nnassay.assays.gradients.runners.double import Double
 from nnassay.assays.gradients.runners.problem import Problem
 from nnassay.assays.gradients.runners.tape import Tape
@@ -82,17 +83,25 @@ class Differences:
 
 def random_direction(leaf: Tensor, seed: int) -> Tensor:
     """Each entry moves in proportion to its size, and so keeps its sign. Zeros move by up to 1."""
-    generator = torch.Generator().manual_seed(seed)
-    direction = leaf.detach().to(torch.promote_types(leaf.dtype, torch.float32), copy=True)
-    factors = None
-    # Each piece of a long tensor takes the same draws, which is much quicker.
-    for (sizes,) in pieces(direction):
-        if factors is None:
-            draws = torch.rand(sizes.shape, generator=generator, device="cpu")
-            factors = torch.where(draws < 0.5, draws - 1, draws).to(leaf.device)
-        sizes.masked_fill_(sizes == 0, 1).nan_to_num_(0, 0, 0)
-        sizes.mul_(factors if factors.shape == sizes.shape else factors[: len(sizes)])
+    direction = torch.empty_like(
+        leaf,
+        dtype=torch.promote_types(leaf.dtype, torch.float32),
+        memory_format=torch.contiguous_format,
+    )
+    draws = _draws(leaf.device)
+    for i, (values, moves) in enumerate(pieces(leaf.detach().reshape(-1), direction.view(-1))):
+        start = (seed + 7919 * i) % (len(draws) - len(moves))
+        sizes = values.nan_to_num(0, 0, 0) + (values == 0)
+        torch.mul(sizes, draws[start : start + len(moves)], out=moves)
     return direction
+
+
+@cache
+def _draws(device: torch.device) -> Tensor:
+    """Of either sign, between 1/2 and 1 in size. Slices of these are quicker than fresh draws."""
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(2 * PIECE, generator=generator, dtype=torch.float32, device="cpu")
+    return torch.where(draws < 0.5, draws - 1, draws).to(device)
 
 
 def along(gradient: Tensor | None, direction: Tensor) -> tuple[float, float]:

@@ -68,11 +68,10 @@ class Comparison:
 
     @property
     def working_size(self) -> float:
-        """The size of terms whose rounding would give the error that the outputs have."""
+        """Of the terms behind the outputs: the last sum's, or as the outputs' errors suggest."""
         pairs = zip(self.ran.outputs, self.outputs, strict=True)
-        return (
-            sum((true - real).nan_to_num(0, 0, 0).norm().item() for real, true in pairs) / self.eps
-        )
+        error = sum((true - real).nan_to_num(0, 0, 0).norm().item() for real, true in pairs)
+        return max(error / self.eps, self.shadow.last_sum)
 
     def erased(self) -> str | None:
         """Why a true gradient is of no use, if rounding took its whole effect out of the value."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 Index = tuple[int, ...]
 _MOST_SUSPECTS = 16
-_PIECE = 1 << 16
+PIECE = 1 << 16
 
 
 def spacing(dtypes: Iterable[torch.dtype]) -> float:
@@ -42,9 +42,9 @@ def largest(tensor: Tensor) -> float:
 def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching slices that fit in the cache. Arithmetic on a whole embedding is mostly paging."""
     first = tensors[0]
-    if first.numel() <= _PIECE:
+    if first.numel() <= PIECE:
         return iter([tensors])
-    rows = max(1, _PIECE * len(first) // first.numel())
+    rows = max(1, PIECE * len(first) // first.numel())
     return zip(*(each.split(rows) for each in tensors), strict=True)
 
 

@@ -45,6 +45,7 @@ class Shadow(Mode):
         dtypes: Of all the results that were computed.
         operations: How many operations computed something.
         terms: The lengths of their sums, added up.
+        last_sum: The size of the terms in the forward pass's last sum.
         work: How many numbers they made.
     """
 
@@ -61,6 +62,7 @@ class Shadow(Mode):
         self.flips: list[Flip] = []
         self.dtypes: set[torch.dtype] = set()
         self.operations = self.terms = self.work = 0
+        self.last_sum = 0.0
         self._sums: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def true(self, tensor: Tensor) -> Tensor:
@@ -152,6 +154,9 @@ class Shadow(Mode):
         self.work += real.numel()
         if self.tape and step:
             self.tape.after(step, real, self.twins.of(real))
+        if kind.name in ("sum", "mean") and floats and not in_backward():
+            count = floats[0].numel() if kind.name == "mean" else 1
+            self.last_sum = floats[0].norm().nan_to_num(0, 0).item() / max(count, 1)
         if in_backward() and real.layout is torch.strided:
             if kind.moves or kind.name == "add" or len(floats) == 1:
                 summed = any(self.is_sum(each) for each in floats) or kind.name == "sum"
