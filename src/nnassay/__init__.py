@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nnassay.assays.graft.activations import graft_activations
     from nnassay.assays.reliance import reliance
     from nnassay.rules import Rule
-    from nnassay.runs import Result
+    from nnassay.runs import Result, on_ray
     from nnassay.sites import Site, capture, edit
     from nnassay.verdicts import Finding
 
@@ -41,6 +41,7 @@ __all__ = [
     "graft",
     "graft_activations",
     "load",
+    "on_ray",
     "reliance",
 ]
 
@@ -62,6 +63,7 @@ _HOMES = {
     "graft": "assays.graft",
     "graft_activations": "assays.graft.activations",
     "load": "_catalog",
+    "on_ray": "runs",
     "reliance": "assays.reliance",
 }
 
