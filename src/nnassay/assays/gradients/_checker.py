@@ -12,6 +12,7 @@ from nnassay.assays.gradients._claims import Fault, Outcome
 from nnassay.assays.gradients.formula.check import KINKED, FormulaCheck
 from nnassay.assays.gradients.rounding import errors
 from nnassay.assays.gradients.rounding.comparison import Comparison, Reading
+from nnassay.assays.gradients.rounding.erasure import erased
 from nnassay.assays.gradients.rounding.flips import flipped
 from nnassay.assays.gradients.runners.exact import MOST_WORK, Exact
 from nnassay.assays.gradients.runners.numbers import Float64, NoWideForm, Nudged
@@ -53,10 +54,8 @@ class Checker:
         for name, outcome in self._from_formula(rest):
             if outcome.fault or _passes(found[name]):
                 found[name] = outcome
-        if erased := self._rounding.erased():
-            found = {
-                name: Outcome(erased) if _passes(each) else each for name, each in found.items()
-            }
+        if gone := erased(self._problem, self._rounding):
+            found = {name: Outcome(gone) if _passes(each) else each for name, each in found.items()}
         return found
 
     @property

@@ -25,7 +25,7 @@ from nnassay.assays.gradients.runners.problem import Problem
 MOST_SINGLE_ENTRIES = 128
 """A function of no more numbers than this is differenced entry by entry when it is in doubt."""
 
-KINKED = "the function is not differentiable there: its one-sided slopes differ or do not settle"
+KINKED = "the function is not differentiable: its one-sided slopes differ or do not settle"
 _UNRESOLVED = "the gradient is beyond the precision of float64 differences, which cannot confirm it"
 
 

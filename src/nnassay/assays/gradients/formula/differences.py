@@ -21,10 +21,12 @@ ROUNDING = 32 * torch.finfo(torch.float64).eps
 
 @dataclass(frozen=True)
 class Quotient:
-    """Attributes:
-    slope: (f(x + hd) - f(x - hd)) / 2h.
-    bend: Half the gap between the two one-sided slopes. It shrinks with h, except at a kink.
-    noise: How far rounding alone could move either.
+    """One difference, with the step h along the direction d.
+
+    Attributes:
+        slope: (f(x + hd) - f(x - hd)) / 2h.
+        bend: Half the gap between the two one-sided slopes. It shrinks with h, except at a kink.
+        noise: How far rounding alone could move either.
     """
 
     step: float

@@ -15,9 +15,11 @@ _FLAT = 0.1
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Attributes:
-    link: Where the error grew most.
-    step: Where the digits were lost, which can be a little earlier.
+    """What went wrong on a trail.
+
+    Attributes:
+        link: Where the error grew most.
+        step: Where the digits were lost, which can be a little earlier.
     """
 
     link: Link

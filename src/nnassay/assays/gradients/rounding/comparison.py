@@ -39,9 +39,11 @@ class Reading:
 
 
 class Comparison:
-    """Attributes:
-    true: The twin of each gradient.
-    outputs: The twin of each output.
+    """Makes the run, and reads each tensor's error.
+
+    Attributes:
+        true: The twin of each gradient.
+        outputs: The twin of each output.
     """
 
     def __init__(self, problem: Problem, numbers: Float64, *, taped: bool) -> None:
@@ -72,34 +74,6 @@ class Comparison:
         pairs = zip(self.ran.outputs, self.outputs, strict=True)
         error = sum((true - real).nan_to_num(0, 0, 0).norm().item() for real, true in pairs)
         return max(error / self.eps, self.shadow.last_sum)
-
-    def erased(self) -> str | None:
-        """Why a true gradient is of no use, if rounding took its whole effect out of the value."""
-        real, true = (
-            torch.cat([each.flatten() for each in side])
-            for side in (self._problem.plain.outputs, self.outputs)
-        )
-        gaps = (true - real).abs().nan_to_num(0, 0)
-        lost = gaps.sum().item()
-        if lost <= self.eps * true.abs().nan_to_num(0, 0).sum().item():
-            return None
-        # An output's weight is at most 1.5.
-        most, effect = lost / 0.9 * (1 if len(real) == 1 else 1.5), 0.0
-        for name in sorted(self.true, key=lambda name: self.true[name].numel()):
-            if not self.readings[name].cancels:
-                effect += (
-                    (self.true[name] * self._problem.leaves[name].detach()).abs().nansum().item()
-                )
-            if effect > most:
-                return None
-        if not effect:
-            return None
-        worst = gaps.argmax()
-        return (
-            "the gradient is that of the exact function, but not the slope of what is computed: "
-            f"rounding erases the tensor's effect on the value, which is {real[worst]:.9g} where "
-            f"it should be {true[worst]:.9g}"
-        )
 
     def has_zeros(self) -> bool:
         return any(not self._real(name).all() for name in self._problem.plain.gradients)
@@ -135,9 +109,8 @@ class Comparison:
                 if not self.tape:
                     return Reading(error, self.tolerance, doubted=True)
                 links = self._trail(name, index)
-                if links and _lost_by_itself(
-                    found := diagnose(links, self.eps), true[index].item()
-                ):
+                found = diagnose(links, self.eps) if links else None
+                if found and _lost_by_itself(found, true[index].item()):
                     fault = self._fault(name, index, found.blame(self.tape))
                     missed = errors.relative(fault.autograd, fault.true)
                     return Reading(missed, allowed, doubted=True, fault=fault)

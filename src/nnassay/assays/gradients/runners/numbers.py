@@ -23,9 +23,7 @@ class Mode(TorchDispatchMode):
 
 
 class Float64:
-    """Attributes:
-    eps: The spacing of its numbers near 1.
-    """
+    """PyTorch's own. `eps` is the spacing of an arithmetic's numbers near 1."""
 
     name = "float64"
     eps = torch.finfo(torch.float64).eps

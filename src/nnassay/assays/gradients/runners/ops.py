@@ -35,15 +35,17 @@ _SAMPLES = {"bernoulli", "multinomial", "poisson", "binomial", "normal"}
 
 @dataclass(frozen=True)
 class Traits:
-    """Attributes:
-    name: Without the underscore of an in-place form.
-    inert: It makes a view, or a tensor that is the same at every precision.
-    moves: It copies values, and computes none.
-    stepwise: Its result is piecewise constant.
-    branch: The position of the argument that picks the piece of a piecewise derivative.
-    random: It uses a random generator.
-    drawn: Its result is a random draw, with no gradient passing through.
-    written: The positions and names of the arguments that it overwrites.
+    """What the runners need to know of an operation.
+
+    Attributes:
+        name: Without the underscore of an in-place form.
+        inert: It makes a view, or a tensor that is the same at every precision.
+        moves: It copies values, and computes none.
+        stepwise: Its result is piecewise constant.
+        branch: The position of the argument that picks the piece of a piecewise derivative.
+        random: It uses a random generator.
+        drawn: Its result is a random draw, with no gradient passing through.
+        written: The positions and names of the arguments that it overwrites.
     """
 
     name: str

@@ -17,9 +17,11 @@ _ENTRY = str(Path(__file__).with_name("problem.py"))
 
 @dataclass(frozen=True)
 class Place:
-    """Attributes:
-    module: The path of the innermost module that was running.
-    function: The function of torch's that the line called, if it is written in Python.
+    """A line of the user's.
+
+    Attributes:
+        module: The path of the innermost module that was running.
+        function: The function of torch's that the line called, if it is written in Python.
     """
 
     file: str = ""
