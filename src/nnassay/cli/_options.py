@@ -18,7 +18,11 @@ Require = Annotated[
 ]
 Seed = Annotated[int | None, typer.Option(help="Seeds the splits, prompts and nulls. [default: 0]")]
 Device = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:0. [default: cuda if there is one]")
+    str | None,
+    typer.Option(
+        help="Such as cpu or cuda:0; or auto, which spreads a language model over the devices at "
+        "hand. [default: cuda if there is one]"
+    ),
 ]
 Dtype = Annotated[
     str | None, typer.Option(help="float32, bfloat16, float16 or float64. [default: float32]")
@@ -30,9 +34,21 @@ Config = Annotated[
     Path | None, typer.Option(metavar="FILE.toml", help="A file of settings. Flags override it.")
 ]
 
+PLACEMENT = ("executor", "ray_address", "ray_cpus", "ray_gpus")
+"""The settings that say where jobs run. They change no row, and no assay sees them."""
+
 
 def settings_from(config: Path | None, **flags: Any) -> dict[str, Any]:
-    """The file's settings, overridden by each flag that was given."""
+    """The file's settings for an assay, overridden by each flag that was given."""
+    return {name: value for name, value in _merged(config, flags).items() if name not in PLACEMENT}
+
+
+def placement_from(config: Path | None, **flags: Any) -> dict[str, Any]:
+    """Likewise, the settings that say where jobs run."""
+    return {name: value for name, value in _merged(config, flags).items() if name in PLACEMENT}
+
+
+def _merged(config: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
     stored = {}
     if config is not None:
         from nnassay.data import read_text

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from nnassay._errors import InputError, first_line
 from nnassay._seeds import digest
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Codec
-from nnassay.sites import tensors_hash, unwrap, usable_device
+from nnassay.runs import folder_here
+from nnassay.sites import Weights, input_device, tensors_hash, unwrap, usable_device
 
 ModelSource = str | os.PathLike[str] | tuple[torch.nn.Module, Any]
 
@@ -29,6 +31,7 @@ class Source:
     """A model whose config and tokenizer are at hand, and whose weights load on request.
 
     Attributes:
+        device: One device; or `auto`, to fill the GPUs, then memory, and leave the rest on disk.
         given: The user's own module, if the model came as one.
     """
 
@@ -67,7 +70,7 @@ class Source:
 
     def hashes(self, model: LanguageModel) -> dict[str, str]:
         """What tells this model from another under the same name."""
-        return {"weights": tensors_hash(model.module.state_dict())} | self.identity
+        return {"weights": tensors_hash(Weights(model.module))} | self.identity
 
     @property
     def identity(self) -> dict[str, str]:
@@ -83,8 +86,9 @@ class Source:
             self.name, "the weights", "It needs safetensors weights; pickles are refused."
         ):
             module, info = transformers.AutoModelForCausalLM.from_pretrained(
-                self.name,
+                folder_here(self.name),
                 dtype=getattr(torch, self.dtype),
+                device_map="auto" if self.device == "auto" else None,
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
@@ -94,7 +98,7 @@ class Source:
                 f"The checkpoint {self.name} lacks {len(missing)} of the language model's weights "
                 f"(such as {missing[0]}), which would be random. Use a causal LM's checkpoint."
             )
-        return module.to(self.device)
+        return module if self.device == "auto" else module.to(self.device)
 
 
 def source_of(model: ModelSource, role: str, device: str | None, dtype: str | None) -> Source:
@@ -104,7 +108,7 @@ def source_of(model: ModelSource, role: str, device: str | None, dtype: str | No
         role: Names a model that was given as a module and has no name of its own.
     """
     if isinstance(model, str | os.PathLike):
-        return _named(os.fspath(model), usable_device(device), dtype or "float32")
+        return _named(os.fspath(model), _usable(device), dtype or "float32")
     if not (isinstance(model, tuple | list) and len(model) == 2 and callable(model[1])):
         raise InputError(
             f"The {role} must be a name, a folder or a (model, tokenizer) pair, "
@@ -119,7 +123,7 @@ def source_of(model: ModelSource, role: str, device: str | None, dtype: str | No
         raise InputError(
             f"The {role} has a prompt-learning adapter, which moves its positions. Use LoRA."
         )
-    has_device, has_dtype = str(module.device), str(module.dtype).removeprefix("torch.")
+    has_device, has_dtype = str(input_device(module)), str(module.dtype).removeprefix("torch.")
     if (device and not has_device.startswith(device)) or dtype not in (None, has_dtype):
         raise InputError(
             f"The {role} is in {has_dtype} on {has_device}, and nnassay does not convert a model "
@@ -145,8 +149,20 @@ def quiet_transformers() -> Iterator[None]:
             log.enable_progress_bar()
 
 
+def _usable(device: str | None) -> str:
+    if device != "auto":
+        return usable_device(device)
+    if find_spec("accelerate") is None:
+        raise InputError(
+            "The device auto needs the extra accelerate. Install it with: "
+            "pip install 'nnassay[accelerate]'"
+        )
+    return device
+
+
 def _named(name: str, device: str, dtype: str) -> Source:
-    folder = Path(name)
+    here = folder_here(name)
+    folder = Path(here)
     if folder.is_dir():
         name = os.path.normpath(name)
         if not (folder / "config.json").is_file():
@@ -158,11 +174,11 @@ def _named(name: str, device: str, dtype: str) -> Source:
             f"No model folder {name}. Give a folder, or a hub name like 'owner/model'."
         )
     with _explained(name, "the model", "Check its name on the hub, your access, or the path."):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(here, trust_remote_code=False)
     _check_causal(name, config)
     fix = "Save the tokenizer beside the model, with tokenizer.save_pretrained."
     with _explained(name, "the tokenizer", fix):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(here, trust_remote_code=False)
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{name} has no tokenizer files. {fix}")
     return Source(name, config.get_text_config(), tokenizer, device, dtype)

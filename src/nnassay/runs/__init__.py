@@ -1,12 +1,13 @@
 """The run folder, the jobs that fill it, and the result that comes out of it."""
 
-from nnassay.runs._execute import Measure, Needs, check_workers
+from nnassay.runs._execute import check_workers, runs_elsewhere
 from nnassay.runs._folder import RunFolder
-from nnassay.runs._job import Artifact, Checkpoint, Job, Output, Stage, slug
+from nnassay.runs._job import Artifact, Checkpoint, Job, Measure, Needs, Output, Stage, slug
 from nnassay.runs._manifest import Manifest
 from nnassay.runs._progress import progress
 from nnassay.runs._result import Layout, Result, read_result
 from nnassay.runs._run import run
+from nnassay.runs.workers import folder_here, on_ray
 
 __all__ = [
     "Artifact",
@@ -21,8 +22,11 @@ __all__ = [
     "RunFolder",
     "Stage",
     "check_workers",
+    "folder_here",
+    "on_ray",
     "progress",
     "read_result",
     "run",
+    "runs_elsewhere",
     "slug",
 ]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -108,6 +108,18 @@ class Artifact:
     def facts(self) -> dict[str, Any]:
         with safe_open(self.path, "np") as stored:
             return json.loads(stored.metadata()["facts"])
+
+
+Needs = Mapping[str, Artifact]
+
+
+class Measure(Protocol):
+    """An assay's measuring step. A worker keeps one, so it may hold a model between jobs."""
+
+    def __call__(self, job: Job, needs: Needs) -> Output: ...
+
+    def share_machine(self, workers: int) -> None:
+        """Called once in each local worker, which should then take only its share of the cores."""
 
 
 def slug(*parts: str) -> str:

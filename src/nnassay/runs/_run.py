@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from nnassay.runs._execute import Measure, executor
+from nnassay.runs._execute import executor
 from nnassay.runs._folder import RunFolder
-from nnassay.runs._job import Job, Stage
+from nnassay.runs._job import Job, Measure, Stage
 from nnassay.runs._manifest import Manifest
 from nnassay.runs._progress import progress
 from nnassay.runs._result import Layout, Result, read_result
@@ -38,7 +38,7 @@ def run(
         due = _due(plan, folder)
         folder.mark(finished=not due)
         with (
-            executor(measure, workers) as execute,
+            executor(measure, workers, _devices(manifest)) as execute,
             progress(total - len(due), total, shown=show_progress) as advance,
         ):
             for stage in plan:
@@ -58,6 +58,11 @@ def run(
         if out is not None:
             result._write_report(folder)
         return result
+
+
+def _devices(manifest: Manifest) -> list[str]:
+    named = manifest.config.get("device") or []
+    return [named] if isinstance(named, str) else named
 
 
 def _due(plan: Sequence[Stage], folder: RunFolder) -> set[Job]:

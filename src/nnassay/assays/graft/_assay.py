@@ -15,7 +15,7 @@ from nnassay.assays.graft._page import layout
 from nnassay.assays.graft._plan import plan
 from nnassay.assays.graft._prompts import TaskPrompts
 from nnassay.lm import TOLERANCES, ModelSource
-from nnassay.runs import Job, Needs, Output, Result, run
+from nnassay.runs import Job, Needs, Output, Result, run, runs_elsewhere
 from nnassay.sites import SharesCores, preserved
 
 _JOBS: dict[str, Callable[[Bench, Job, Needs], Output]] = {
@@ -55,7 +55,7 @@ def run_grafts(
         # Last to first, which leaves loaded the model that the first job needs.
         models = list(enumerate(experiment.models))[::-1]
         hashes = [source.hashes(bench.model(m)) for m, source in models][::-1]
-        if workers > 1:
+        if runs_elsewhere(workers):
             bench.clear()
         tolerances = [TOLERANCES[source.dtype] for source in experiment.models]
         claims = [

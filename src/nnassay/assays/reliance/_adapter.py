@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from nnassay._errors import InputError, first_line
 from nnassay.data import read_text
+from nnassay.runs import folder_here
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # These make PEFT import a module that the file names, or read other adapters in any format.
@@ -81,11 +82,11 @@ class Adapter:
         made_for = f", {self.base}" if self.base not in ("", name) else ""
         misfit = f"The adapter {self.folder} does not fit {name}"
         fix = f"Give the base model that it was made for{made_for}."
-        options = {"torch_device": str(module.device)}
+        folder, options = folder_here(self.folder), {"torch_device": str(module.device)}
         try:
             with warnings.catch_warnings(action="ignore"):
-                adapted = peft.PeftModel.from_pretrained(module, str(self.folder), **options)
-                keys = adapted.load_adapter(str(self.folder), "default", **options)
+                adapted = peft.PeftModel.from_pretrained(module, folder, **options)
+                keys = adapted.load_adapter(folder, "default", **options)
         except Exception as error:  # each kind of adapter fails in its own way
             lines = [line.strip(" \t.") for line in str(error).splitlines() if "mismatch" in line]
             raise InputError(f"{misfit}: {next(iter(lines), first_line(error))}. {fix}") from error

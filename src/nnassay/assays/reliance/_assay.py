@@ -14,8 +14,8 @@ from nnassay.assays.reliance._config import MAX_ITEMS
 from nnassay.assays.reliance._modes import switch_notes
 from nnassay.assays.reliance._page import layout
 from nnassay.assays.reliance._subject import Subject
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, run, slug
-from nnassay.sites import SharesCores, preserved, tensors_hash
+from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, run, runs_elsewhere, slug
+from nnassay.sites import SharesCores, Weights, preserved, tensors_hash
 
 _BATCHES_A_JOB = 32
 
@@ -66,7 +66,7 @@ def run_reliance(
             Stage("preflight", [Job("0-switch", "the switch", {})]),
             Stage("test", list(_jobs(subject, names))),
         ]
-        if workers > 1:
+        if runs_elsewhere(workers):
             del subject, measure.subject
         return run(
             plan,
@@ -88,10 +88,10 @@ def _check_scale(subject: Subject, workers: int) -> None:
             f"The strata hold {total:,} items, and the limit is {MAX_ITEMS:,}. Sample."
         )
     for condition in subject.conditions.values():
-        if workers > 1 and condition.mode and not condition.mode.follows_model:
+        if runs_elsewhere(workers) and condition.mode and not condition.mode.follows_model:
             raise InputError(
                 f"Each worker has a copy of the model, which the {condition.mode.name} would not "
-                "reach. Let it take the model as its argument, or use one worker."
+                "reach. Let it take the model as its argument, or use one local worker."
             )
 
 
@@ -113,7 +113,7 @@ def _manifest(subject: Subject, behaviour: dict[str, str], notes: Sequence[str])
     for arm, condition in conditions.items():
         hashes[f"behaviour of the arm {arm}"] = digest(behaviour[arm])
         if condition.mode is None:
-            hashes[f"weights of the arm {arm}"] = tensors_hash(condition.model.state_dict())
+            hashes[f"weights of the arm {arm}"] = tensors_hash(Weights(condition.model))
     off = conditions[arms.OFF.name]
     return Manifest(
         assay="reliance",
