@@ -64,7 +64,7 @@ def test_the_users_line_is_named():
     ("function", "dtype", "cause"),
     [
         (custom(torch.sin, lambda x: 1.01 * x.cos()), torch.float32, "wrong backward"),
-        (custom(torch.sin, lambda x: 1.5 * x.cos()), BF16, "wrong backward"),
+        (custom(torch.sin, lambda x: 1.1 * x.cos()), BF16, "wrong backward"),
         (lambda x: x / x.norm(dim=1, keepdim=True).detach(), torch.float32, "detached path"),
         (lambda x: torch.where(x > 0, x.sqrt(), x), F16, "NaN through a mask"),
     ],

@@ -39,7 +39,7 @@ class FormulaCheck:
         )
         self._independent = False
         self._few = sum(each.numel() for each in problem.leaves.values()) <= MOST_SINGLE_ENTRIES
-        self.tolerance = max(1e-4, 2 * shadowed.eps)
+        self.tolerance = max(1e-4, shadowed.eps / 4)
 
     def independent(self) -> Mapping[str, Tensor]:
         """The gradients of a run in float64 that takes its own branches."""
