@@ -25,13 +25,21 @@ class Judgement:
 
     Attributes:
         findings: One for each claim, in the claims' order.
-        contrasts: Each contrast's arm minus each of its controls, with the control's role.
+        comparisons: The rows of `contrasts`.
     """
 
     claims: Sequence[Claim]
     evidence: pd.DataFrame
     findings: list[Finding]
-    contrasts: pd.DataFrame
+    comparisons: list[dict[str, object]]
+
+    @cached_property
+    def contrasts(self) -> pd.DataFrame:
+        """Each contrast's arm minus each of its controls, with the control's role."""
+        scopes = dict.fromkeys(column for claim in self.claims for column in claim.scope)
+        columns = ["claim", *scopes, "metric", "arm", "control", "role", *ESTIMATE_COLUMNS]
+        frame = pd.DataFrame(self.comparisons, columns=columns)
+        return frame.astype({"estimate": float, "low": float, "high": float})
 
     @cached_property
     def arms(self) -> pd.DataFrame:
@@ -62,12 +70,8 @@ def judge(claims: Sequence[Claim], evidence: pd.DataFrame) -> Judgement:
     for family in families.values():
         for case, p in zip(family, stats.holm([case.p_value for case in family]), strict=True):
             findings[case] = case.finding(p, len(family))
-    scopes = dict.fromkeys(column for claim in claims for column in claim.scope)
-    contrasts = pd.DataFrame(
-        [record for case in cases for record in case.comparisons()],
-        columns=["claim", *scopes, "metric", "arm", "control", "role", *ESTIMATE_COLUMNS],
-    ).astype({"estimate": float, "low": float, "high": float})
-    return Judgement(claims, evidence, [findings[case] for case in cases], contrasts)
+    comparisons = [record for case in cases for record in case.comparisons()]
+    return Judgement(claims, evidence, [findings[case] for case in cases], comparisons)
 
 
 def _key(claim: Claim) -> tuple[object, ...]:
