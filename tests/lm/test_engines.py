@@ -84,6 +84,16 @@ def test_a_model_wide_enough_for_other_kernels_gives_the_same_logits(kind):
         assert preflight(model, PROMPTS, (21, 22)).obstacle is None
 
 
+def test_the_quick_gelu_leaves_a_hooked_one_alone_and_the_model_as_it_was():
+    model = tiny.wrap(tiny.model("gpt2", hidden_size=256, initializer_range=0.2))
+    parts, ids = list(model.module.modules()), model.pad(PROMPTS)
+    with model.running(), model.blocks[1].mlp.act.register_forward_hook(lambda m, a, out: -out):
+        expected = model.module(input_ids=ids).logits
+        torch.testing.assert_close(model.run(input_ids=ids).logits, expected, atol=1e-3, rtol=0)
+        model.run_blocks(0, input_ids=ids)
+    assert list(model.module.modules()) == parts
+
+
 def test_the_preflight_refuses_a_model_without_keys_and_values():
     model = tiny.wrap(tiny.model("mamba"))
     blocks = list(model.blocks)

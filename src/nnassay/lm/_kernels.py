@@ -1,15 +1,20 @@
-"""Sends float32 linear layers to oneDNN on x86 processors.
+"""Quicker kernels for float32 on x86 processors. They change only the rounding.
 
-PyTorch sends them to MKL, which is slower on the short, wide products of a sweep.
+Linear layers go to oneDNN, since MKL is slower on the short, wide products of a sweep, and the
+GELU that transformers writes as eight operations runs in place.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.activations import NewGELUActivation
+
+from nnassay.lm._stand_ins import swapped
 
 # Below this width, intercepting every operation costs more than it saves.
 _MIN_WIDTH = 256
@@ -21,9 +26,10 @@ _LINEARS = (
 )
 
 
-def quick_linears(
-    device: torch.device, dtype: torch.dtype, width: int
-) -> AbstractContextManager[Any]:
+@contextmanager
+def quick_kernels(
+    blocks: nn.Module, device: torch.device, dtype: torch.dtype, width: int
+) -> Iterator[None]:
     """A context for forward passes without gradients. It does nothing where it cannot help."""
     helps = (
         (device.type, dtype) == ("cpu", torch.float32)
@@ -32,7 +38,28 @@ def quick_linears(
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     )
-    return _OneDnn() if helps else nullcontext()
+    with ExitStack() as stack:
+        if helps:
+            for parent in list(blocks.modules()):
+                if names := [name for name, each in parent._modules.items() if _is_gelu(each)]:
+                    stack.enter_context(swapped(parent, dict.fromkeys(names, _Gelu())))
+            stack.enter_context(_OneDnn())
+        yield
+
+
+class _Gelu(nn.Module):
+    """`x (1 + tanh u) / 2 = x sigmoid(2u)`, where `u = √(2/π) (x + 0.044715 x³)`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        slope = 2 * math.sqrt(2 / math.pi)
+        return (x * x).mul_(0.044715 * slope).add_(slope).mul_(x).sigmoid_().mul_(x)
+
+
+def _is_gelu(module: nn.Module | None) -> bool:
+    """One that a user has hooked or patched stays in place."""
+    if module is None or type(module) is not NewGELUActivation:
+        return False
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 class _OneDnn(TorchFunctionMode):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
-from nnassay.lm._kernels import quick_linears
+from nnassay.lm._kernels import quick_kernels
 from nnassay.lm._text import Codec, Tokens
 from nnassay.sites import edit, input_device, preserved
 
@@ -101,7 +101,7 @@ class LanguageModel:
 
     def run(self, **inputs: Any) -> Any:
         """The model's forward pass, with the quickest kernels at hand."""
-        with quick_linears(self.device, self.dtype, self.width):
+        with quick_kernels(self.blocks, self.device, self.dtype, self.width):
             return self.module(**inputs)
 
     def plain_logits(self, ids: Tensor) -> Tensor:
