@@ -66,6 +66,6 @@ class VerdictBars:
         inner = np.append(inner[np.isfinite(inner)], [] if self.log else [0])
         low, high = inner.min(), inner.max()
         span = max(high - low, 1 if self.log else 0.01)
-        shown = np.append(inner, outer[np.isfinite(outer)].clip(low - span / 2, high + span / 2))
+        shown = np.append(inner, outer[np.isfinite(outer)].clip(low - span, high + span))
         limits = np.array([shown.min() - 0.1 * span, shown.max() + 0.06 * span])
         return tuple(10**limits if self.log else limits)

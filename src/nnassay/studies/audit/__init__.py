@@ -25,7 +25,7 @@ _ON_OTHERS = ("bp", "dfa")
 _DATA = {"smoke": "digits", "default": "mnist1d"}
 _SIZES: dict[str, dict[str, Any]] = {
     "smoke": {"seeds": 2, "depth": 1, "epochs": 1, "batch_size": 512, "examples": 40, "probe": 8},
-    "default": {},
+    "default": {"epochs": 10, "probe": 64},
     "full": {"epochs": 100, "rate": 1e-3, "augment": True},
 }
 _WIDTHS = {
