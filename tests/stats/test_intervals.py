@@ -1,10 +1,13 @@
 import numpy as np
+import pandas as pd
 import pytest
 import tables
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize
 from scipy import stats as scipy_stats
+from statsmodels.formula.api import ols
+from statsmodels.stats.anova import anova_lm
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.proportion import confint_proportions_2indep, proportion_confint
 
@@ -85,6 +88,45 @@ def test_crossed_seeds_and_items_add_both_variances():
     oracle = scipy_stats.t.interval(0.95, df, (a - b).mean(), np.sqrt(by_seed + by_item))
     found = stats.difference(sample(a, "seed", "item"), sample(b, "seed", "item"))
     assert found.interval == pytest.approx(oracle)
+
+
+def test_crossed_units_lose_their_overlap_where_that_narrows_the_interval():
+    """The oracle is the quasi-F statistic, from the mean squares of a fitted ANOVA."""
+    rng, shape, units = np.random.default_rng(0), (5, 4, 12), ("donor", "recipient", "item")
+    ours = rng.normal(size=shape) + rng.normal(size=12)
+    base = rng.normal(size=shape[1:])
+    rows = pd.DataFrame(np.indices(shape).reshape(3, -1).T, columns=list("abc")).astype(str)
+    table = anova_lm(ols("y ~ (a + b + c) ** 2", rows.assign(y=(ours - base).ravel())).fit())
+    terms = table["mean_sq"] * [1, 1, 1, -1, -1, -1, 1] / ours.size
+    df = terms.sum() ** 2 / (terms**2 / table["df"]).sum()
+    oracle = scipy_stats.t.interval(0.95, df, (ours - base).mean(), terms.sum() ** 0.5)
+    found = stats.difference(sample(ours, *units), sample(base, *units[1:]))
+    assert found.interval == pytest.approx(oracle) and "overlap" in found.method
+
+
+def test_a_grid_with_a_hole_keeps_the_overlap():
+    values = np.random.default_rng(0).normal(size=(6, 12)) + np.arange(12)
+    seeds, items = (axis.ravel() for axis in np.indices(values.shape))
+    assert "overlap" in stats.mean(labelled(values.ravel(), seed=seeds, item=items)).method
+    holed = labelled(values.ravel()[1:], seed=seeds[1:], item=items[1:])
+    assert "overlap" not in stats.mean(holed).method
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("shape", [(3, 30), (30,)])
+def test_swapping_the_arms_mirrors_the_interval(seed, shape):
+    rng = np.random.default_rng(seed)
+    a = sample(rng.random((3, 30)) < 0.95, "seed", "item")
+    b = sample(rng.random(shape) < 0.1, *("seed", "item")[-len(shape) :])
+    low, high = stats.difference(a, b).interval
+    assert stats.difference(b, a).interval == pytest.approx((-high, -low)) and high <= 1
+
+
+def test_seeds_that_nearly_agree_are_no_surer_than_their_items():
+    """Paired t on the seeds' means would give 0.051 ± 0.003."""
+    ours, base = nested([10, 10, 10, 10, 11]), nested([0] * 5)
+    pooled = stats.difference(*(sample(arm.values, "item") for arm in (ours, base)))
+    assert stats.difference(ours, base).interval == pytest.approx(pooled.interval)
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 4])

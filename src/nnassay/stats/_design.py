@@ -1,5 +1,6 @@
 """Reads the design off the rows: which units are shared, nested or crossed."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -71,6 +72,20 @@ class Sample:
         cells = np.sort(np.ravel_multi_index(codes, [len(self.means[unit]) for unit in units]))
         return cells[np.append(True, cells[1:] != cells[:-1])]
 
+    def grid(self, units: list[str]) -> NDArray[np.float64] | None:
+        """The mean in each combination of these units' labels; None unless all have as many rows.
+
+        A unit that the arm lacks has an axis of length 1.
+        """
+        shape = [len(self.means[unit]) if unit in self.means else 1 for unit in units]
+        if len(self.values) % math.prod(shape):
+            return None
+        cells = np.zeros(len(self.values), dtype=np.intp)
+        for unit, length in zip(units, shape, strict=True):
+            cells = cells * length + (self._codes[unit][0] if unit in self._codes else 0)
+        counts = np.bincount(cells, minlength=math.prod(shape))
+        return None if np.ptp(counts) else (np.bincount(cells, self.values) / counts).reshape(shape)
+
     @cached_property
     def _codes(self) -> dict[str, tuple[NDArray[np.intp], NDArray[np.intp]]]:
         """For each unit, every value's position among this arm's own labels, and those labels."""
@@ -110,7 +125,9 @@ def sources(first: Sample, second: Sample | None = None) -> list[Source]:
     """
     arms = [first] if second is None else [first, second]
     found = []
-    for unit in dict.fromkeys(unit for arm in arms for unit in arm.means):
+    # The arm with more units comes first, so that the units stay in order, outermost first.
+    fullest = sorted(arms, key=lambda arm: -len(arm.means.keys() - {DRAW}))
+    for unit in dict.fromkeys(unit for arm in fullest for unit in arm.means):
         means = [arm.means[unit] for arm in arms if unit in arm.means]
         if len(means) == 2 and unit not in (DRAW, ROW) and _are_shared(unit, *arms):
             found.append(Source(unit, means[0] - means[1], paired=True))

@@ -25,7 +25,7 @@ def wilson(outcomes: NDArray[np.float64]) -> Variance:
 
 def in_proportion(rate: float, variance: float) -> Variance:
     """`c p(1 - p)`, with `c` such that the variance at the rate seen is the one that was seen."""
-    factor = variance / (rate * (1 - rate)) if variance else 0.0
+    factor = variance / (rate * (1 - rate))
     return lambda truth: factor * truth * (1 - truth)
 
 
