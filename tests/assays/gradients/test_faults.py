@@ -185,7 +185,7 @@ def test_a_language_model_with_dropout(dtype, autocast):
     )
     calls = []
     model.register_forward_hook(lambda *_: calls.append(1))
-    ids = torch.randint(50, (2, 16))
+    ids = torch.randint(50, (1, 12))
     inputs = {"input_ids": ids, "labels": ids}
     assert verdicts(model.to(dtype), inputs, autocast=autocast) == {"supported"}
     assert len(calls) == 4

@@ -1,11 +1,13 @@
 """The API and the command as a user meets them, bad input included."""
 
 import copy
+import gc
 import json
 import random
 
 import pytest
 import torch
+from gradient_cases import FURTHER, KNOWN, VARIATIONS
 from torch import nn
 
 import nnassay
@@ -153,3 +155,20 @@ def test_the_command(command, factories, tmp_path):
 def test_a_bad_factory(command, factories, tmp_path, suffix, message):
     status, _, error = command("gradients", f"{factories}{suffix}", "--out", tmp_path / "run")
     assert status == 2 and message in error and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["expm1", "detach", "prod", "hook"])
+def test_tracing_a_fault_leaves_no_tensor_alive(name):
+    def tensors():
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    case = (KNOWN | FURTHER | VARIATIONS)[name]
+    nnassay.check_gradients(case.fn, case.inputs)
+    gc.collect()
+    gc.disable()
+    try:
+        before = tensors()
+        nnassay.check_gradients(case.fn, case.inputs)
+        assert tensors() == before
+    finally:
+        gc.enable()

@@ -96,7 +96,7 @@ class Checker:
                 return
             except NoWideForm:
                 pass
-        if zeros and first.trusted:
+        if zeros and first.trusted and Comparison(problem, Nudged(), taped=False).doubted:
             self._shaken = Comparison(problem, Nudged(), taped=True).readings
 
     def _from_rounding(self, name: str, reading: Reading) -> Outcome:

@@ -7,7 +7,9 @@ at fault.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -60,7 +62,8 @@ class Graph:
         self._sent: dict[Any, _Flow] = {}
         self._steps: list[Step] = []
         self._outputs: list[Value] = []
-        ran = problem.run(self._mode, between=self._listen)
+        with ExitStack() as self._hooks:
+            ran = problem.run(self._mode, between=self._listen)
         self._received[None] = [
             ((id(problem.leaves[name]), 0), self._mode.true(gradient))
             for name, gradient in ran.gradients.items()
@@ -106,17 +109,15 @@ class Graph:
                     (id(n.variable) if hasattr(n, "variable") else n, i)
                     for n, i in node.next_functions
                 ]
-                node.register_prehook(lambda given, node=node: self._receive(node, given))
-                node.register_hook(
-                    lambda given, _, node=node, edges=edges: self._send(node, edges, given)
-                )
+                self._hooks.enter_context(node.register_prehook(partial(self._receive, node)))
+                self._hooks.enter_context(node.register_hook(partial(self._send, node, edges)))
 
     def _receive(self, node: Any, gradients: Any) -> None:
         self._received[node] = [
             ((node, i), g.clone()) for i, g in enumerate(gradients) if g is not None
         ]
 
-    def _send(self, node: Any, edges: list[Edge], gradients: Any) -> None:
+    def _send(self, node: Any, edges: list[Edge], gradients: Any, _: Any) -> None:
         pairs = zip(edges, gradients, strict=True)
         self._sent[node] = [(edge, g.clone()) for edge, g in pairs if g is not None and edge[0]]
 
@@ -145,7 +146,7 @@ class Graph:
         """Where a tensor that moves with the inputs left the graph, if it did."""
         if value.edge or not motion.moves(value):
             return None
-        makers = {made.identity: step for step in self._steps[::-1] for made in step.outputs}
+        makers = {made: step for step in self._steps[::-1] for made in step.outputs}
         step = None
         while (maker := makers.get(value.identity)) and maker is not step:
             step = maker

@@ -58,6 +58,7 @@ class Comparison:
         )
         self.tolerance = errors.tolerance(self.eps, self.shadow.operations, self.shadow.terms)
         self.readings = {name: self._read(name) for name in problem.leaves}
+        self.shadow.twins.clear()
 
     @property
     def doubted(self) -> bool:
@@ -82,7 +83,7 @@ class Comparison:
         """Whether some gradient is zero where both precisions could have lost it alike."""
         return any(
             not self._real(name).all()
-            if not self.shadow.is_sum(gradient)
+            if gradient not in self.shadow.sums
             else not self.readings[name].error and not self._real(name).any()
             for name, gradient in self.ran.gradients.items()
         )
@@ -103,7 +104,7 @@ class Comparison:
         error = errors.distance(real, true)
         if error > self.tolerance or not math.isfinite(largest(real)):
             return self._as_a_whole(name, real, true, max(error, not real.isfinite().all()))
-        if not self.shadow.is_sum(self.ran.gradients[name]):
+        if self.ran.gradients[name] not in self.shadow.sums:
             allowed = self.tolerance ** (1 / 3)
             for index in errors.small_suspects(real, true, allowed):
                 if not self.tape:

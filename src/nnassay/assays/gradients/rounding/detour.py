@@ -4,7 +4,8 @@ A few of PyTorch's derivatives, such as that of `prod`, take a safer route under
 So the two backward passes are compared node by node, by hooks.
 """
 
-from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,8 +25,9 @@ def first_departure(problem: Problem, tolerance: float) -> Blame | None:
     plain: _Sent = []
     shadowed: _Sent = []
     tape = Tape(problem.state.paths)
-    problem.run(between=_listening(plain))
-    problem.run(Shadow(Float64(), tape), between=_listening(shadowed))
+    with ExitStack() as hooks:
+        problem.run(between=partial(_listen, plain, hooks))
+        problem.run(Shadow(Float64(), tape), between=partial(_listen, shadowed, hooks))
     for (_, given), (node, safer) in zip(plain, shadowed, strict=False):
         for real, other in zip(given, safer, strict=False):
             if real is None or other is None or real.shape != other.shape:
@@ -41,17 +43,13 @@ def first_departure(problem: Problem, tolerance: float) -> Blame | None:
     return None
 
 
-def _listening(sent: _Sent) -> Callable[[list[Tensor]], None]:
-    def listen(outputs: list[Tensor]) -> None:
-        for node in nodes(outputs):
-            if not hasattr(node, "variable"):
-                node.register_hook(lambda given, _, node=node: sent.append((node, _copied(given))))
+def _listen(sent: _Sent, hooks: ExitStack, outputs: list[Tensor]) -> None:
+    def note(node: Any, gradients: Any, _: Any) -> None:
+        sent.append((node, [None if each is None else each.clone() for each in gradients]))
 
-    return listen
-
-
-def _copied(gradients: Any) -> list[Tensor | None]:
-    return [None if each is None else each.clone() for each in gradients]
+    for node in nodes(outputs):
+        if not hasattr(node, "variable"):
+            hooks.enter_context(node.register_hook(partial(note, node)))
 
 
 def _cause(real: Tensor, other: Tensor) -> Cause:

@@ -7,13 +7,13 @@ alone. A branch that the twin would not have taken is logged as a flip.
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from nnassay.assays.gradients.runners.numbers import Float64, Mode, NoWideForm
 from nnassay.assays.gradients.runners.ops import Op, Traits, in_backward, tensors_in, traits
+from nnassay.assays.gradients.runners.sums import Sums
 from nnassay.assays.gradients.runners.tape import Step, Tape
 from nnassay.assays.gradients.runners.twins import WIDE, Twins
 
@@ -63,14 +63,10 @@ class Shadow(Mode):
         self.dtypes: set[torch.dtype] = set()
         self.operations = self.terms = self.work = 0
         self.last_sum = 0.0
-        self._sums: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.sums = Sums()
 
     def true(self, tensor: Tensor) -> Tensor:
         return self.numbers.readable(self.twins.of(tensor.detach()))
-
-    def is_sum(self, gradient: Tensor) -> bool:
-        """Whether each entry is a sum of many terms, so that some are near zero by chance."""
-        return gradient.layout is not torch.strided or gradient.untyped_storage() in self._sums
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = traits(op), kwargs or {}
@@ -157,13 +153,8 @@ class Shadow(Mode):
         if kind.name in ("sum", "mean") and floats and not in_backward():
             count = floats[0].numel() if kind.name == "mean" else 1
             self.last_sum = floats[0].norm().nan_to_num(0, 0).item() / max(count, 1)
-        if in_backward() and real.layout is torch.strided:
-            if kind.moves or kind.name == "add" or len(floats) == 1:
-                summed = any(self.is_sum(each) for each in floats) or kind.name == "sum"
-            else:
-                summed = not kind.pointwise and not kind.name.startswith(("index_", "scatter"))
-            if summed:
-                self._sums.add(real.untyped_storage())
+        if in_backward():
+            self.sums.note(kind, real, floats)
 
     def _parts(self, flipped: Tensor, step: Step | None, *, guard: bool = False) -> bool:
         """Logs any flips, and says whether the twin keeps its own branches."""

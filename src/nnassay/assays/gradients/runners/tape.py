@@ -44,6 +44,7 @@ class Step:
         selects: Whether it takes a mask or indices.
         node: The autograd node in whose backward pass it ran.
         sequence: How many autograd nodes there were by then.
+        outputs: The identities of its results.
     """
 
     op: Op
@@ -55,7 +56,7 @@ class Step:
     node: Any
     sequence: int
     inputs: list[Value]
-    outputs: list[Value] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -121,7 +122,7 @@ class Tape:
     def after(self, step: Step, real: Tensor, twin: Tensor) -> None:
         value = self.value(real, twin)
         value.step = step
-        step.outputs.append(value)
+        step.outputs.append(value.identity)
         self._written[_storage(real)].append(value)
 
     def maker(self, node: Any) -> Step:

@@ -27,6 +27,9 @@ class Twins:
     def __contains__(self, tensor: Tensor) -> bool:
         return tensor.layout is torch.strided and tensor.untyped_storage() in self._held
 
+    def clear(self) -> None:
+        self._held.clear()
+
     def of(self, tensor: Tensor) -> Tensor:
         """The same view of the twin of this tensor's storage."""
         dtype = tensor.dtype
