@@ -79,10 +79,16 @@ class Adapter:
     def put_on(self, module: Any, name: str) -> Any:
         """The `PeftModel`. PEFT itself only warns of weights that it misses or leaves over."""
         peft = _import_peft()
+        if any(weight.is_meta for weight in module.parameters()):
+            raise InputError(
+                f"{name} does not fit on the devices at hand, and an adapter cannot be put on "
+                "offloaded weights. Use more GPUs, a smaller dtype, or the device cpu."
+            )
         made_for = f", {self.base}" if self.base not in ("", name) else ""
         misfit = f"The adapter {self.folder} does not fit {name}"
         fix = f"Give the base model that it was made for{made_for}."
-        folder, options = folder_here(self.folder), {"torch_device": str(module.device)}
+        # Each weight is copied to its layer's device, of which a model may have several.
+        folder, options = folder_here(self.folder), {"torch_device": "cpu"}
         try:
             with warnings.catch_warnings(action="ignore"):
                 adapted = peft.PeftModel.from_pretrained(module, folder, **options)

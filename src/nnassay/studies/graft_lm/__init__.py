@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from nnassay.assays.graft import CLAIMS, graft_pairs
+from nnassay.assays.graft._config import GraftConfig
 from nnassay.runs import Result
 
 __all__ = ["CLAIMS", "run"]
@@ -27,9 +28,15 @@ def run(
             _PAIRS, _TASKS, out=out, workers=workers, progress=True, settings=settings
         )
 
+    config = GraftConfig.of(settings)
+    import torch
+
+    from nnassay.sites import usable_device
     from nnassay.studies.graft_lm import _toy
 
     wide, narrow = _toy.planted("toy-wide", code=24), _toy.planted("toy-narrow", code=16)
+    for model, _ in (wide, narrow):
+        model.to(usable_device(config.device), getattr(torch, config.dtype or "float32"))
     return graft_pairs(
         [(wide, narrow), (narrow, wide)],
         _toy.task(),
