@@ -1,7 +1,5 @@
 """Tables of results with a known truth."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 
@@ -40,24 +38,3 @@ def yes_no(rng, effect=0.0, items=50, base=0.5):
 
 def two_arms(pair, units):
     return table(arm("ours", "treatment", pair[0], units), arm("base", "baseline", pair[1], units))
-
-
-def crossed_yes_no(rng, effect=0.0):
-    """Yes/no outcomes on 3 shared seeds and 50 shared items, with both kinds of arm effect."""
-
-    def outcomes(mean):
-        chance = mean + rng.uniform(-0.1, 0.1, (3, 1)) + rng.uniform(-0.15, 0.15, 50)
-        return (rng.random((3, 50)) < chance) * 1.0
-
-    return outcomes(0.25 + effect), outcomes(0.25)
-
-
-BOTH = ("seed", "item")
-DESIGNS = {
-    "3 seeds x 50 items, equal seed and item effects": (crossed, BOTH, 3.0),
-    "3 seeds x 50 items, mostly seed effects": (partial(crossed, by_item=0.1), BOTH, 3.0),
-    "3 seeds x 50 items, mostly item effects": (partial(crossed, by_seed=0.05), BOTH, 0.6),
-    "3 seeds x 50 yes/no items": (crossed_yes_no, BOTH, 0.5),
-    "50 paired yes/no items": (partial(yes_no, base=0.4), ("item",), 0.4),
-}
-"""Each design's simulator, its units, and an effect that is plain to see."""

@@ -19,6 +19,7 @@ _PAGES = {
     "graft-toy": "studies.graft_toy._page",
     "reliance": "assays.reliance._page",
     "store": "studies.store._page",
+    "verdicts": "studies.verdicts._page",
 }
 
 

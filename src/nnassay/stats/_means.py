@@ -119,4 +119,5 @@ def _units(noise: list[Source]) -> list[str]:
 
 
 def _listed(units: list[str]) -> str:
-    return " and ".join(f"{unit}s" for unit in units)
+    *rest, last = (f"{unit}s" for unit in units)
+    return f"{', '.join(rest)} and {last}" if rest else last

@@ -1,0 +1,199 @@
+"""The designs that the assays use, each as a simulator of tables with a known truth.
+
+A simulator takes a generator, a number of tables and an effect, which is how far the truth lies
+above the claim's margin.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from nnassay.evidence import Role
+from nnassay.stats import DRAW, Floats
+from nnassay.studies.verdicts import _textbook as textbook
+from nnassay.studies.verdicts._tables import Tables, Values
+from nnassay.studies.verdicts._usual import best, bootstrap
+from nnassay.verdicts import MIN_DRAWS
+
+_SEEDS, _ITEMS, _BOTH = ("seed",), ("item",), ("seed", "item")
+
+
+def seeds(rng: Generator, count: int, effect: float, *, n: int, claims: int = 1) -> Tables:
+    """Normal scores on shared seeds. Of several treatments, only the first has the effect."""
+    scores = rng.normal(size=(count, 1, n)) + rng.normal(size=(count, claims + 1, n))
+    truths = effect * (np.arange(claims) == 0)
+    treatments, baseline = scores[:, 1:] + truths[:, None], scores[:, 0]
+    gains = treatments - baseline[:, None]
+    place, chosen = best(gains)
+    arms = [Values(Role.TREATMENT, _SEEDS, each) for each in treatments.swapaxes(0, 1)]
+    arms.append(Values(Role.BASELINE, _SEEDS, baseline))
+    return Tables(arms, effect, textbook.paired_t(gains), bootstrap(rng, chosen, truths[place]))
+
+
+def paired_rates(rng: Generator, count: int, effect: float) -> Tables:
+    """50 yes/no items of varied difficulty."""
+    chance = rng.uniform(0.2, 0.6, (count, 50))
+    ours, base = _yes_no(rng, chance + effect), _yes_no(rng, chance)
+    usual = bootstrap(rng, ours - base, effect)
+    return Tables(_pair(_ITEMS, ours, base), effect, textbook.mcnemar(ours - base), usual)
+
+
+def retained(rng: Generator, count: int, effect: float) -> Tables:
+    """200 yes/no items near the ceiling, and the claim that less than 0.05 is lost."""
+    chance, margin = rng.uniform(0.94, 1, (count, 200)), -0.05
+    truth = margin + effect
+    ours, base = _yes_no(rng, chance + truth), _yes_no(rng, chance)
+    usual = bootstrap(rng, ours - base, truth, margin)
+    found = textbook.mcnemar(ours - base, margin)
+    return Tables(_pair(_ITEMS, ours, base), truth, found, usual, margin)
+
+
+def nested(rng: Generator, count: int, effect: float) -> Tables:
+    """5 seeds, each with 40 yes/no items of its own. A seed can favour an arm."""
+    chance = rng.uniform(0.2, 0.5, (count, 5, 40))
+    ours, base = (
+        _yes_no(rng, chance + gain + rng.uniform(-0.1, 0.1, (count, 5, 1))) for gain in (effect, 0)
+    )
+    gains = (ours - base).mean(axis=2)
+    usual = bootstrap(rng, gains, effect)
+    return Tables(_pair(_BOTH, ours, base), effect, textbook.paired_t(gains), usual, nested=True)
+
+
+def high_rate(
+    rng: Generator, count: int, effect: float, *, beta: tuple[float, float], shared: bool
+) -> Tables:
+    """One arm's rate against a threshold: 5 seeds with Beta rates, and 100 yes/no items each."""
+    truth = beta[0] / sum(beta)
+    margin, rates = truth - effect, rng.beta(*beta, (count, 5, 1))
+    # A power of a uniform has the mean 1 / (1 + power), so the items leave a seed's rate as it is.
+    chance = rng.random((count, 1 if shared else 5, 100)) ** (1 / rates - 1)
+    outcomes = _yes_no(rng, chance)
+    by_seed = outcomes.mean(axis=2)
+    found = textbook.logit_t(outcomes if shared else by_seed, margin)
+    usual = bootstrap(rng, by_seed, truth, margin)
+    return Tables(
+        [Values(Role.TREATMENT, _BOTH, outcomes)], truth, found, usual, margin, not shared
+    )
+
+
+def crossed(
+    rng: Generator, count: int, effect: float, *, n: int, by_seed: float = 0.5, by_item: float = 0.5
+) -> Tables:
+    """Normal scores on seeds that share 50 items. A seed can favour an arm, and so can an item."""
+
+    def scores(seed_spread: float, item_spread: float, noise: float) -> Floats:
+        effects = rng.normal(0, seed_spread, (count, n, 1)) + rng.normal(
+            0, item_spread, (count, 1, 50)
+        )
+        return effects + rng.normal(0, noise, effects.shape)
+
+    shared = scores(1, 1, 0)
+    ours, base = (shared + gain + scores(by_seed, by_item, 0.5) for gain in (effect, 0))
+    return _on_shared_items(rng, ours, base, effect)
+
+
+def crossed_rates(rng: Generator, count: int, effect: float) -> Tables:
+    """3 seeds that share 50 yes/no items."""
+
+    def outcomes(rate: float) -> Floats:
+        by_seed = rng.uniform(-0.1, 0.1, (count, 3, 1))
+        return _yes_no(rng, rate + by_seed + rng.uniform(-0.15, 0.15, (count, 1, 50)))
+
+    return _on_shared_items(rng, outcomes(0.25 + effect), outcomes(0.25), effect)
+
+
+def donors(rng: Generator, count: int, effect: float) -> Tables:
+    """5 donors into 5 recipients, on 40 yes/no items. The baseline has no donor."""
+    chance = rng.uniform(0.3, 0.5, (count, 1, 5, 40))
+    shapes = ((5, 1, 1), (1, 5, 1), (1, 1, 40))
+    favour = sum(rng.uniform(-0.1, 0.1, (count, *shape)) for shape in shapes)
+    ours, base = _yes_no(rng, chance + effect + favour), _yes_no(rng, chance)
+    arms = [
+        Values(Role.TREATMENT, ("donor", "recipient", "item"), ours),
+        Values(Role.BASELINE, ("recipient", "item"), base[:, 0]),
+    ]
+    by_pair = (ours - base).mean(axis=3).reshape(count, -1)
+    return Tables(arms, effect, textbook.quasi_f(ours - base), bootstrap(rng, by_pair, effect))
+
+
+def random_null(rng: Generator, count: int, effect: float) -> Tables:
+    """Normal scores on 50 items. With no effect, the treatment is one more random direction."""
+    luck = rng.normal(0, 0.2, (count, MIN_DRAWS + 1, 1))
+    scores = luck + rng.normal(size=(count, 1, 50)) + rng.normal(size=(count, MIN_DRAWS + 1, 50))
+    ours, draws, truth = scores[:, 0] + effect, scores[:, 1:], luck[:, 0, 0] + effect
+    return Tables(
+        [Values(Role.TREATMENT, _ITEMS, ours), Values(Role.NULL, (DRAW, "item"), draws)],
+        truth,
+        textbook.rank(ours.mean(axis=1), draws.mean(axis=2)),
+        bootstrap(rng, ours - draws.mean(axis=1), truth),
+    )
+
+
+def search(rng: Generator, count: int, effect: float, *, null: bool) -> Tables:
+    """24 settings, chosen among on 50 yes/no items and tested on 100. One peak has the effect."""
+    chance = rng.uniform(0.05, 0.55, (count, 1, 150))
+    gains = effect * np.exp(-((np.arange(24) - 12) ** 2) / 18)
+
+    def searched(truths: Floats) -> tuple[Floats, Floats, Floats]:
+        """The truth and the test outcomes of the choice on select, and all settings' outcomes."""
+        select, test = np.split(_yes_no(rng, chance + truths[:, None]), [50], axis=2)
+        place = best(select)[0]
+        return truths[place], test[np.arange(count), place], test
+
+    truth, ours, family = searched(gains)
+    controls = {Role.BASELINE: searched(np.zeros(1))}
+    if null:
+        controls[Role.NULL] = searched(0 * gains)
+    arms = [Values(Role.TREATMENT, _ITEMS, ours)]
+    arms += [Values(role, _ITEMS, chosen) for role, (_, chosen, _) in controls.items()]
+    found = np.all([textbook.mcnemar(ours - arm.values) for arm in arms[1:]], axis=0)
+    place, lucky = best(family)
+    rival = best(np.concatenate([every for _, _, every in controls.values()], axis=1))[1]
+    return Tables(arms, truth, found, bootstrap(rng, lucky - rival, gains[place]))
+
+
+def _yes_no(rng: Generator, chance: Floats) -> Floats:
+    return (rng.random(chance.shape) < chance).astype(float)
+
+
+def _pair(units: tuple[str, ...], ours: Floats, base: Floats) -> list[Values]:
+    return [Values(Role.TREATMENT, units, ours), Values(Role.BASELINE, units, base)]
+
+
+def _on_shared_items(rng: Generator, ours: Floats, base: Floats, truth: float) -> Tables:
+    usual = bootstrap(rng, (ours - base).mean(axis=2), truth)
+    return Tables(_pair(_BOTH, ours, base), truth, textbook.quasi_f(ours - base), usual)
+
+
+class Design(NamedTuple):
+    """A simulator, and an effect that the textbook's test finds about 7 times in 10."""
+
+    simulate: Callable[[Generator, int, float], Tables]
+    effect: float
+
+
+DESIGNS = {
+    "3 seeds": Design(partial(seeds, n=3), 4.0),
+    "5 seeds": Design(partial(seeds, n=5), 2.1),
+    "paired rates": Design(paired_rates, 0.24),
+    "paired rates, retained": Design(retained, 0.05),
+    "nested items": Design(nested, 0.2),
+    "high rate, nested": Design(partial(high_rate, beta=(18, 2), shared=False), 0.14),
+    "high rate, shared": Design(partial(high_rate, beta=(18, 2), shared=True), 0.14),
+    "high rate, rare bad seeds": Design(partial(high_rate, beta=(4.5, 0.5), shared=False), 0.3),
+    "2 seeds x items": Design(partial(crossed, n=2), 5.8),
+    "3 seeds x items": Design(partial(crossed, n=3), 1.9),
+    "3 x items, seeds lead": Design(partial(crossed, n=3, by_item=0.1), 2.0),
+    "3 x items, items lead": Design(partial(crossed, n=3, by_seed=0.05), 0.32),
+    "3 seeds x yes/no items": Design(crossed_rates, 0.4),
+    "5 seeds x items": Design(partial(crossed, n=5), 1.05),
+    "5 x items, noise leads": Design(partial(crossed, n=5, by_seed=0, by_item=0.2), 0.16),
+    "donors x recipients": Design(donors, 0.16),
+    "random null": Design(random_null, 0.6),
+    "search": Design(partial(search, null=False), 0.2),
+    "search, null searched too": Design(partial(search, null=True), 0.23),
+    "8 claims at once": Design(partial(seeds, n=5, claims=8), 3.6),
+}

@@ -1,0 +1,88 @@
+"""The report of the verdicts study."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from nnassay.report import COLOURS, MARKERS, Figure, Page, Table
+from nnassay.runs import Manifest
+from nnassay.studies.verdicts import _claims as words
+from nnassay.verdicts import Judgement, matching
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_OFFSETS = {words.OURS: -0.27, words.TEXTBOOK: 0.0, words.USUAL: 0.27}
+
+
+def layout(manifest: Manifest, judgement: Judgement) -> Page:
+    rates = judgement.arms.rename(columns={"stratum": "design"})
+    power = judgement.contrasts.rename(columns={"stratum": "design"})
+
+    def panel(title: str, effect: str, metric: str, target: float | None) -> _Rates:
+        return _Rates(title, matching(rates, {"effect": effect, "metric": metric}), target)
+
+    panels = [
+        panel("False support", words.NONE, words.SUPPORTED, words.MOST_FALSE),
+        panel("Power", words.PLANTED, words.SUPPORTED, None),
+        panel("Coverage with no effect", words.NONE, words.COVERED, words.LEAST_COVERAGE),
+        panel("Coverage with an effect", words.PLANTED, words.COVERED, words.LEAST_COVERAGE),
+    ]
+    lost = _Rates("Our power minus the textbook test's", power, -words.MOST_POWER_LOST)
+    figures = ["estimate", "low", "high", "n"]
+    return Page(
+        title="How often is a verdict wrong?",
+        method=(
+            f"Each design was simulated {manifest.config['tables']:,} times with the truth on the "
+            "claim's margin, and as often with a planted effect. Every table was judged three "
+            "ways: by nnassay, by the design's textbook test, and by the usual practice, which "
+            "takes the best of each family on test and a percentile bootstrap. Rates have Wilson's "
+            "95% interval over tables, and differences in power have Tango's. A target is "
+            "supported only when the whole interval meets it."
+        ),
+        figures=[
+            Figure("rates", "Each way of judging, with 95% Monte Carlo intervals.", panels),
+            Figure("power", "Power on the same tables, with 95% Monte Carlo intervals.", [lost]),
+        ],
+        tables=[
+            Table(
+                "rates",
+                "The share of tables with a supported claim, or with an interval that covers.",
+                rates[["design", "effect", "metric", "arm", *figures]],
+            ),
+            Table("power", f"{lost.title}.", power[["design", *figures]]),
+        ],
+    )
+
+
+@dataclass(frozen=True)
+class _Rates:
+    """A line for each design, on which each way of judging has its point and interval."""
+
+    title: str
+    rows: pd.DataFrame
+    target: float | None
+
+    @property
+    def height(self) -> float:
+        return 0.5 + 0.19 * self.rows["design"].nunique()
+
+    def draw(self, axes: "Axes") -> None:
+        places, designs = self.rows["design"].factorize()
+        several = self.rows["arm"].nunique() > 1
+        for arm, offset in _OFFSETS.items():
+            own = (self.rows["arm"] == arm.name).to_numpy()
+            if own.any():
+                y, colour = places[own] + offset * several, COLOURS[arm.role]
+                estimate, low, high = 100 * self.rows[own][["estimate", "low", "high"]].to_numpy().T
+                axes.hlines(y, low, high, color=colour, linewidth=1)
+                axes.plot(estimate, y, MARKERS[arm.role], color=colour, label=arm.name, ms=2.2)
+        if self.target is not None:
+            axes.axvline(100 * self.target, color="black", ls="--", lw=0.8, label="target")
+        for place in range(0, len(designs), 2):
+            axes.axhspan(place - 0.5, place + 0.5, color="#F3F3F3", zorder=0, linewidth=0)
+        axes.set_yticks(range(len(designs)), designs)
+        axes.set(xlabel="% of tables", ylim=(len(designs) - 0.5, -0.5))
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="x")

@@ -1,0 +1,93 @@
+"""The verdicts study: its simulators, its references, and the error rates at a small size."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats as scipy_stats
+from statsmodels.stats.contingency_tables import mcnemar
+from statsmodels.stats.multitest import multipletests
+from tables import arm, table
+
+import nnassay
+from nnassay.studies.verdicts import _textbook as textbook
+from nnassay.studies.verdicts._designs import DESIGNS
+from nnassay.studies.verdicts._usual import bootstrap
+
+
+def simulated(design, count, *, planted):
+    simulate, effect = DESIGNS[design]
+    return simulate(np.random.default_rng(1), count, effect * planted)
+
+
+def test_the_study_counts_what_each_way_of_judging_answered(command, tmp_path):
+    config, out = tmp_path / "two.toml", tmp_path / "run"
+    config.write_text('designs = ["search", "3 seeds"]\ntables = 150')
+    assert command("study", "verdicts", "--size", "smoke", "--config", config, "--out", out)[0] == 0
+    assert {path.stem for path in out.glob("figures/*.pdf")} == {"rates", "power"}
+    rates = pd.read_csv(out / "tables/rates.csv").set_index(["design", "effect", "metric", "arm"])
+    assert len(rates) == 20 and (rates["n"] == 150).all()
+    false = rates.xs(("none", "supported"), level=("effect", "metric"))
+    assert (false.xs("usual practice", level="arm")["low"] > 0.05).all()
+    assert (false.xs("nnassay", level="arm")["low"] < 0.05).all()
+    # In these two designs our test is the textbook's, table for table.
+    kept = [each for each in nnassay.load(out).findings if each.claim == "keeps-power"]
+    assert [(each.verdict, each.estimate) for each in kept] == [("supported", 0)] * 2
+
+
+def test_an_unknown_design_is_refused_with_the_known_ones(command, tmp_path):
+    (tmp_path / "bad.toml").write_text('designs = ["crossed"]')
+    status, *text = command(
+        "study", "verdicts", "--config", tmp_path / "bad.toml", "--out", tmp_path / "run"
+    )
+    assert status == 2 and "'random null'" in "".join(text)
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_noise_is_rarely_supported_and_an_effect_is_found(design):
+    """The bounds leave room for the Monte Carlo error of so few tables."""
+    noise, planted = simulated(design, 100, planted=False), simulated(design, 50, planted=True)
+    answers = noise.judged()
+    assert answers.supported.mean() <= 0.1 and answers.covered.mean() >= 0.87
+    assert planted.judged().supported.mean() >= max(planted.textbook.mean() - 0.16, 0.4)
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_a_simulators_truth_is_the_mean_of_what_it_draws(design):
+    tables = simulated(design, 200, planted=True)
+    means = [each.values.reshape(200, -1).mean(axis=1) for each in tables.arms]
+    errors = means[0] - (means[-1] if len(means) > 1 else 0) - tables.truth
+    assert scipy_stats.ttest_1samp(errors, 0).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("design", ["3 seeds x items", "random null"])
+def test_a_table_is_judged_as_compare_judges_it_alone(design):
+    tables = simulated(design, 12, planted=True)
+    alone = [
+        nnassay.compare(
+            table(*(arm(a.role.value, a.role.value, a.values[i], a.units) for a in tables.arms))
+        ).findings[0]
+        for i in range(12)
+    ]
+    expected = [finding.verdict == "supported" for finding in alone]
+    assert list(tables.judged().supported) == expected and 0 < sum(expected) < 12
+
+
+def test_the_textbook_tests_agree_with_statsmodels_and_scipy():
+    rng = np.random.default_rng(0)
+    gains = rng.choice([-1, 0, 1], (60, 50), p=[0.15, 0.5, 0.35])
+    counts = [[[0, (own > 0).sum()], [(own < 0).sum(), 0]] for own in gains]
+    p = np.array([mcnemar(each, exact=False, correction=False).pvalue for each in counts])
+    assert list(textbook.mcnemar(gains)) == list((p < 0.05) & (gains.sum(axis=1) > 0))
+    scores = rng.normal(1, 1, (60, 4, 5))
+    p = scipy_stats.ttest_1samp(scores, 0, axis=2, alternative="greater").pvalue
+    assert list(textbook.paired_t(scores)) == [
+        multipletests(each, 0.025, "holm")[0].any() for each in p
+    ]
+    assert list(textbook.quasi_f(scores[:, 0])) == list(p[:, 0] < 0.025)
+
+
+def test_the_bootstrap_over_three_seeds_is_their_range():
+    """Each extreme has a chance of 1 in 27, which is more than 2.5%. So it covers 3 times in 4."""
+    gains = np.random.default_rng(0).normal(size=(200, 3))
+    answers = bootstrap(np.random.default_rng(1), gains, 0.0)
+    assert np.mean(answers.covered == (np.ptp(np.sign(gains), axis=1) > 0)) > 0.97
