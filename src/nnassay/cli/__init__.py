@@ -16,6 +16,10 @@ from nnassay.cli import (
     _report,
     _study,
 )
+from nnassay.cli._executor import with_executor
+
+_INTERRUPTED = 130
+_KEPT = "Finished jobs are kept, and the same command resumes."
 
 app = typer.Typer(
     add_completion=False,
@@ -24,14 +28,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _command in (
-    _graft.graft,
-    _audit.audit,
-    _forecast.forecast,
+    with_executor(_graft.graft),
+    with_executor(_audit.audit),
+    with_executor(_forecast.forecast),
     _gradients.gradients,
-    _reliance.reliance,
+    with_executor(_reliance.reliance),
     _compare.compare,
     _calibration.calibration,
-    _study.study,
+    with_executor(_study.study),
     _report.report,
 ):
     app.command()(_command)
@@ -54,7 +58,7 @@ def _root(
     """Test claims about neural networks, with the controls that a strict reviewer would ask for.
 
     Exit status: 0 when the run finished, 1 when a claim named by --require is not supported,
-    2 for bad input, and 3 when a run stopped and can be resumed.
+    2 for bad input, 3 when a run stopped and can be resumed, and 130 after Ctrl-C.
     """
 
 
@@ -64,3 +68,10 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 3)
+    except MemoryError:
+        print(f"Error: Out of memory. Free some, or use a smaller input. {_KEPT}", file=sys.stderr)
+        sys.exit(3)
+    except SystemExit as stop:
+        if stop.code == _INTERRUPTED:
+            print(f"Stopped. {_KEPT}", file=sys.stderr)
+        raise

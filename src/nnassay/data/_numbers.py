@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from nnassay._errors import InputError
@@ -14,6 +15,8 @@ Decimal = Literal["point", "comma"]
 
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
+_PLAIN = r"-?[0-9]{1,30}([MARK][0-9]{1,30})?([eE][+-]?[0-9]{1,2})?"
+_LIKE_THOUSANDS = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}([eE].*)?"
 
 
 def _number(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -33,17 +36,10 @@ def to_numbers(table: Table, column: str, decimal: Decimal | None = None) -> NDA
     cells = table.cells[column]
     if pd.api.types.is_numeric_dtype(cells):
         numbers = cells.to_numpy(dtype=float, na_value=np.nan)
+    elif (plain := _plain_numbers(cells, decimal)) is not None:
+        numbers = plain
     else:
-        codes, distinct = cells.factorize(use_na_sentinel=False)
-        texts = [_tidy(str(cell)) for cell in distinct]
-        mark = decimal or _decimal_mark(texts, table, codes)
-        numbers = np.array([_parse(text, mark) for text in texts])[codes]
-        percent = np.array([text.endswith("%") for text in texts])[codes]
-        if percent.any() and (bare := ~percent & (np.abs(numbers) > 1)).any():
-            raise InputError(
-                f"{table.place(int(bare.argmax()))}: this {column} has no % sign and others do, "
-                "so its scale is ambiguous. Write them all one way."
-            )
+        numbers = _any_numbers(table, column, decimal)
     if not np.isfinite(numbers).all():
         row = int(np.argmin(np.isfinite(numbers)))
         cell = str(cells.iloc[row])
@@ -51,6 +47,36 @@ def to_numbers(table: Table, column: str, decimal: Decimal | None = None) -> NDA
         raise InputError(
             f"{table.place(row)}: the {column} is {fault}. Correct it, using one decimal mark "
             "throughout, or remove the row and its partners."
+        )
+    return numbers
+
+
+def _plain_numbers(cells: pd.Series, decimal: Decimal | None) -> NDArray[np.float64] | None:
+    """Arrow reads a column as programs write it: one mark, which is in no doubt, and no frills."""
+    texts = cells.astype("string[pyarrow]").fillna("")
+    commas = texts.str.contains(",", regex=False).any()
+    if decimal == ("point" if commas else "comma"):
+        return None
+    mark = "," if commas else "."
+    if not texts.str.fullmatch(_PLAIN.replace("MARK", mark)).all():
+        return None
+    marked = texts[texts.str.contains(mark, regex=False)]
+    if not decimal and len(marked) and marked.str.fullmatch(_LIKE_THOUSANDS).all():
+        return None
+    pointed = texts.str.replace(",", ".", regex=False) if commas else texts
+    return np.array(pa.array(pointed).cast(pa.float64()))
+
+
+def _any_numbers(table: Table, column: str, decimal: Decimal | None) -> NDArray[np.float64]:
+    codes, distinct = table.cells[column].factorize(use_na_sentinel=False)
+    texts = [_tidy(str(cell)) for cell in distinct]
+    mark = decimal or _decimal_mark(texts, table, codes)
+    numbers = np.array([_parse(text, mark) for text in texts])[codes]
+    percent = np.array([text.endswith("%") for text in texts])[codes]
+    if percent.any() and (bare := ~percent & (np.abs(numbers) > 1)).any():
+        raise InputError(
+            f"{table.place(int(bare.argmax()))}: this {column} has no % sign and others do, "
+            "so its scale is ambiguous. Write them all one way."
         )
     return numbers
 

@@ -7,12 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from nnassay._errors import InputError
-from nnassay.data._table import SEPARATORS, column_name, find_table, missing_columns, rows_of
+from nnassay.data._table import (
+    SEPARATORS,
+    column_name,
+    find_table,
+    has_more_rows,
+    missing_columns,
+    rows_of,
+)
 from nnassay.data._text import read_text
 
 Record = tuple[str, Any, Any]
 """Where a pair stands, its input, and its output or outputs, all as yet unchecked."""
 
+MAX_PAIRS = 1_000_000
 _COLUMNS = ("input", "output")
 
 # A first row of two such words is taken for a header. The result says so either way.
@@ -29,11 +37,17 @@ def read_pairs(path: Path) -> tuple[list[Record], list[str]]:
     text = read_text(path)
     if path.suffix.casefold() in (".json", ".jsonl", ".ndjson"):
         return list(_json_records(text, path)), []
+    if has_more_rows(text, MAX_PAIRS):
+        raise too_many_pairs(str(path))
     table = find_table(text, str(path), _COLUMNS, of_words=True)
     if table is None:
         return _two_columns(text, path)
     rows = table.cells.itertuples()
     return [(f"{path}, line {line}", given, wanted) for line, given, wanted in rows], [*table.notes]
+
+
+def too_many_pairs(place: str) -> InputError:
+    return InputError(f"{place}: a task takes at most {MAX_PAIRS:,} pairs. Use a sample.")
 
 
 def records_of(held: Any, source: str) -> Iterator[Record]:

@@ -13,13 +13,12 @@ import pandas as pd
 
 from nnassay._errors import InputError
 from nnassay._seeds import digest
-from nnassay.data._pairs import Record, read_pairs, records_of
+from nnassay.data._pairs import MAX_PAIRS, Record, read_pairs, records_of, too_many_pairs
 from nnassay.data._table import column_name
 from nnassay.data._text import read_text
 
 TaskSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[tuple[str, Any]]
 
-MAX_PAIRS = 1_000_000
 _HOME = Path(__file__).parent
 
 
@@ -92,7 +91,7 @@ def _task(name: str, records: Iterable[Record], notes: Sequence[str] = ()) -> Ta
     answers: dict[str, set[str]] = {}
     for count, (place, given, wanted) in enumerate(records, 1):
         if count > MAX_PAIRS:
-            raise InputError(f"{place}: a task takes at most {MAX_PAIRS:,} pairs. Use a sample.")
+            raise too_many_pairs(place)
         outputs = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]
         known = answers.setdefault(_word(given, "input", place), set())
         known.update(_word(output, "output", place) for output in outputs)

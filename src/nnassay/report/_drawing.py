@@ -1,6 +1,7 @@
 """Lays a figure's panels out at a paper's column width, without touching pyplot's state."""
 
 import io
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 COLUMN_INCHES = 3.4
 DPI = 200
+_UNNAMED = re.compile(r"|_nolegend_|_(child|container)\d+")
 
 _STYLE: dict[Any, Any] = {
     "font.size": 8,
@@ -64,8 +66,7 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
             panel.draw(axes)
             _spell_out_powers(axes)
             axes.set_title(title)
-            handles, labels = axes.get_legend_handles_labels()
-            legend |= dict(zip(labels, handles, strict=True))
+            legend |= _labelled(axes)
         if legend:
             _add_legend(canvas, legend, across)
         files = []
@@ -77,11 +78,22 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
     return files
 
 
+def _labelled(axes: "Axes") -> dict[str, Any]:
+    """Matplotlib's own list leaves out a user's label that starts with an underscore."""
+    marks = {*axes.lines, *axes.patches, *axes.collections}
+    drawn = [each for each in axes.get_children() if each in marks]
+    labels = {str(each.get_label() or ""): each for each in (*drawn, *axes.containers)}
+    return {label: each for label, each in labels.items() if not _UNNAMED.fullmatch(label)}
+
+
 def _add_legend(canvas: "Canvas", entries: dict[str, Any], across: int) -> None:
     """In as many columns as fit the width. The figure grows by the lines that it then needs."""
     labels = [wrapped(label, 48) for label in entries]
     for count in range(min(3 * across, len(labels)), 0, -1):
-        legend = canvas.legend(entries.values(), labels, loc="outside lower center", ncols=count)
+        blanks = [" "] * len(labels)  # Before 3.10, a legend drops such a label too.
+        legend = canvas.legend(entries.values(), blanks, loc="outside lower center", ncols=count)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set_text(label)
         width, height = legend.get_window_extent().size / canvas.dpi
         if width <= COLUMN_INCHES * across or count == 1:
             break

@@ -40,7 +40,7 @@ def cells(table: Table) -> pd.DataFrame:
         parts = rows[["estimate", "low", "high"]].astype(float).itertuples(index=False)
         rows["estimate"] = [with_interval(*each) for each in parts]
         rows = rows.drop(columns=["low", "high"])
-    return rows.astype(object).map(_shown)
+    return rows.astype(object).map(_shown).rename(columns=_shown)
 
 
 def csv(table: Table) -> str:
@@ -50,7 +50,8 @@ def csv(table: Table) -> str:
         risky = isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell)
         return f"'{cell}" if risky else cell
 
-    return table.rows.astype(object).map(inert).to_csv(index=False, lineterminator="\n")
+    rows = table.rows.astype(object).map(inert).rename(columns=inert)
+    return rows.to_csv(index=False, lineterminator="\n")
 
 
 def latex(table: Table) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -19,8 +20,13 @@ def write_whole(target: Path, fill: Callable[[Path], object]) -> None:
             os.fsync(written.fileno())
         part.replace(target)
     except (OSError, SafetensorError) as error:
-        part.unlink(missing_ok=True)
-        raise RunError(
-            f"Cannot write {target}: {first_line(error)}. Make room and run the same command "
-            "again; finished jobs are kept."
-        ) from None
+        with suppress(OSError):
+            part.unlink()
+        raise cannot_write(target, error) from None
+
+
+def cannot_write(target: Path, error: Exception) -> RunError:
+    return RunError(
+        f"Cannot write {target}: {first_line(error)}. Make room and run the same command again; "
+        "finished jobs are kept."
+    )

@@ -1,10 +1,12 @@
 """The run folder on disk. Each file appears whole or not at all, and one process writes."""
 
+import errno
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from safetensors import SafetensorError
 
 from nnassay._errors import InputError
 from nnassay.evidence import to_table
-from nnassay.runs._files import write_whole
+from nnassay.runs._files import cannot_write, write_whole
 from nnassay.runs._job import Artifact, Checkpoint, Job, Output
 from nnassay.runs._manifest import FORMAT, Manifest
 from nnassay.verdicts import Claim
@@ -39,17 +41,17 @@ class RunFolder:
             raise InputError(f"{existing} is a file, not a folder. {fix}")
         if not os.access(existing, os.W_OK):
             raise InputError(f"{existing} cannot be written to. {fix}")
-        if (self.path / "manifest.json").exists():
+        # Listed once, since another writer may be starting the run just now.
+        names = {each.name for each in self.path.iterdir()} if existing == self.path else set()
+        if "manifest.json" in names:
             stored = self.manifest()
             if manifest and (differences := list(stored.differences(manifest))):
                 raise InputError(f"{self.path} holds another run: {'; '.join(differences)}. {fix}")
-        elif existing == self.path:
-            strangers = sorted({each.name for each in self.path.iterdir()} - _HARMLESS)
-            if strangers:
-                raise InputError(
-                    f"{self.path} is not empty (it holds {strangers[0]}), and is not an nnassay "
-                    f"run. {fix}"
-                )
+        elif strangers := sorted(names - _HARMLESS):
+            raise InputError(
+                f"{self.path} is not empty (it holds {strangers[0]}), and is not an nnassay "
+                f"run. {fix}"
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,6 +65,8 @@ class RunFolder:
                 "choose another folder with --out."
             ) from None
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise cannot_write(self.path, error) from None
             raise InputError(
                 f"Cannot write to {self.path}: {error.strerror}. Choose another folder with --out."
             ) from None
@@ -76,7 +80,7 @@ class RunFolder:
         with self.locked():
             self.check_usable(manifest)
             if not (self.path / "manifest.json").exists():
-                self.write_json("manifest.json", manifest.model_dump(mode="json"))
+                self._write_manifest(manifest, finished=False)
             if not (self.path / "claims.json").exists():
                 stored = [claim.model_dump(mode="json") for claim in claims]
                 self.write_json("claims.json", {"format": FORMAT, "claims": stored})
@@ -86,8 +90,8 @@ class RunFolder:
         """Records whether every job has run, and drops what only unfinished jobs would need."""
         manifest = self.manifest()
         if manifest.finished != finished:
-            marked = manifest.model_copy(update={"finished": finished})
-            self.write_json("manifest.json", marked.model_dump(mode="json"))
+            names = manifest.evidence or [path.name for path in self._evidence_files() if finished]
+            self._write_manifest(manifest, finished=finished, evidence=names)
         if finished:
             shutil.rmtree(self.path / ".scratch", ignore_errors=True)
 
@@ -104,14 +108,18 @@ class RunFolder:
 
     def evidence(self) -> pd.DataFrame:
         """Every job's rows, in the order of the jobs' keys."""
-        tables = []
-        for path in sorted((self.path / "evidence").glob("[!.]*.parquet")):
-            try:
-                tables.append(pq.read_table(path).replace_schema_metadata())
-            except (OSError, pa.ArrowException):
+        tables, listed = [], set(self.manifest().evidence)
+        for path in self._evidence_files():
+            if listed and path.name not in listed:
+                raise InputError(
+                    f"{path} is no job of this run, and a copy of one would count its rows "
+                    "twice. Move it out of the folder."
+                )
+            if (rows := _whole_rows(path)) is None:
                 raise InputError(
                     f"{path} is damaged. Run the original command again, which redoes that job."
-                ) from None
+                )
+            tables.append(rows)
         if not tables:
             raise InputError(f"{self.path} has no evidence. Run the original command again.")
         table = pa.concat_tables(tables, promote_options="permissive")
@@ -130,9 +138,7 @@ class RunFolder:
             return False
 
     def is_done(self, job: Job) -> bool:
-        try:
-            pq.read_metadata(self.path / "evidence" / f"{job.key}.parquet")
-        except (OSError, pa.ArrowException):
+        if _whole_rows(self.path / "evidence" / f"{job.key}.parquet") is None:
             return False
         return not job.keep or self.has_artifact(job)
 
@@ -144,7 +150,8 @@ class RunFolder:
         self.checkpoint(job).discard()
 
     def write_rows(self, key: str, table: pa.Table) -> None:
-        self.write(f"evidence/{key}.parquet", lambda path: pq.write_table(table, path))
+        fill = partial(pq.write_table, table, write_page_checksum=True)
+        self.write(f"evidence/{key}.parquet", fill)
 
     def write_json(self, name: str, held: Any) -> None:
         text = json.dumps(held, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
@@ -155,6 +162,12 @@ class RunFolder:
 
     def write(self, name: str, fill: Callable[[Path], object]) -> None:
         write_whole(self.path / name, fill)
+
+    def _write_manifest(self, manifest: Manifest, **changes: Any) -> None:
+        self.write_json("manifest.json", manifest.model_dump(mode="json") | changes)
+
+    def _evidence_files(self) -> list[Path]:
+        return sorted((self.path / "evidence").glob("[!.]*.parquet"))
 
     def _artifact_name(self, job: Job) -> str:
         return f"{'artifacts' if job.keep else '.scratch'}/{job.key}.safetensors"
@@ -173,3 +186,13 @@ class RunFolder:
             f"{self.path} has format {held['format']}, and this nnassay reads up to {FORMAT}. "
             "Upgrade nnassay."
         )
+
+
+def _whole_rows(path: Path) -> pa.Table | None:
+    """A job's rows, or None if its file is missing, is cut short or fails its checksums."""
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            rows = file.read().replace_schema_metadata()
+            return rows if len(rows) == file.metadata.num_rows else None
+    except (OSError, ValueError, pa.ArrowException):
+        return None

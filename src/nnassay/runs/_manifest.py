@@ -31,6 +31,7 @@ class Manifest(BaseModel):
         details: Facts about the inputs that the report shows, such as the splits' sizes.
         notes: What the user should know of how the inputs were read.
         finished: Whether every job has run.
+        evidence: The files in `evidence/` when it finished. Early runs did not list them.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -43,6 +44,7 @@ class Manifest(BaseModel):
     notes: list[str] = []
     versions: dict[str, str] = Field(default_factory=_versions)
     finished: bool = False
+    evidence: list[str] = []
 
     def differences(self, new: "Manifest") -> Iterator[str]:
         """What keeps `new` from being the same run, each as a phrase."""

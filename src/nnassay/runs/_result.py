@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from nnassay._errors import InputError
 from nnassay.report import Page, html, report_files
 from nnassay.runs._folder import RunFolder
 from nnassay.runs._manifest import FORMAT, Manifest
-from nnassay.verdicts import Claim, Finding, Judgement, judge
+from nnassay.verdicts import Claim, Finding, Judgement, Verdict, judge
 
 Layout = Callable[[Manifest, Judgement], Page]
 """An assay's choice of figures and tables."""
@@ -34,9 +34,11 @@ class Result:
         files: Mapping[str, bytes] | None = None,
     ) -> None:
         self._manifest = manifest
-        self._judgement = judge(claims, evidence)
-        self._layout = layout
         self._files = dict(files or {})
+        if lost := [name for name in manifest.evidence if f"evidence/{name}" not in self._files]:
+            self._judgement, self._layout = _unjudged(claims, evidence, lost), _bare_page
+        else:
+            self._judgement, self._layout = judge(claims, evidence), layout
 
     @property
     def findings(self) -> list[Finding]:
@@ -88,6 +90,27 @@ class Result:
         )
         for name, content in report_files(self._page, self._judgement, self._manifest.model_dump()):
             folder.write_bytes(name, content)
+
+
+def _unjudged(claims: Sequence[Claim], evidence: pd.DataFrame, lost: list[str]) -> Judgement:
+    """The rows that are left, such as two seeds of three, could give another verdict."""
+    others = f", and {len(lost) - 1} more" * (len(lost) > 1)
+    reason = f"Nothing can be said, because evidence/{lost[0]} is missing{others}."
+    findings = []
+    for claim in claims:
+        verdict = None if claim.kind == "estimate" else Verdict.INVALID
+        findings.append(
+            Finding(claim.name, claim.where, verdict, None, None, None, 0, "none", reason)
+        )
+    return replace(judge([], evidence), claims=claims, findings=findings)
+
+
+def _bare_page(manifest: Manifest, judgement: Judgement) -> Page:
+    return Page(
+        title=f"This {manifest.assay} run has lost some of its evidence",
+        method="No claim was judged.",
+        notes=["Run the original command again, which redoes the jobs that are missing."],
+    )
 
 
 def read_result(folder: RunFolder, layout: Layout) -> Result:

@@ -53,7 +53,7 @@ def _labels(table: Table, name: str) -> pd.Series:
         kind = "Int64" if counted else "string"
         return pd.Series(_DEFAULTS.get(name), index=range(len(table.cells)), dtype=kind)
     codes, distinct = table.cells[name].factorize()
-    texts = [_text(each) for each in distinct]
+    texts = [_text(each) for each in distinct.tolist()]
     if name in ("role", "split"):
         texts = [text.casefold() for text in texts]
     if counted:

@@ -1,6 +1,7 @@
 """Reads NumPy's .npz archives, and never their pickles."""
 
 import re
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
@@ -18,13 +19,19 @@ _WORDS = {
     **dict.fromkeys(("y", "labels", "targets", "target"), "y"),
 }
 _CHANNELS = (1, 3, 4)
+# zipfile raises RuntimeError for a password or an unknown compression, and NumPy parses a header.
+_DAMAGE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
 def read_npz(path: Path, *, regression: bool) -> DataSet:
     """The arrays `x` and `y`, and `x_test` and `y_test` if they are there."""
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is not an .npz archive, or is cut short. Save it with np.savez.")
-    with zipfile.ZipFile(path) as archive:
+    try:
+        archive = zipfile.ZipFile(path)
+    except _DAMAGE:
+        raise InputError(
+            f"{path} is not an .npz archive, or is cut short or damaged. Save it with np.savez."
+        ) from None
+    with archive:
         members = _members(path, archive.namelist())
         arrays = {key: _array(path, archive, member) for key, member in members.items()}
         unused = [Path(name).stem for name in archive.namelist() if name not in members.values()]
@@ -71,7 +78,7 @@ def _array(path: Path, archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
             return form.read_array(file, allow_pickle=False)
     except InputError:
         raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         raise InputError(
             f"{source} cannot be read: {first_line(error)}. Save it again as plain numbers."
         ) from None
