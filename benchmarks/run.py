@@ -2,14 +2,16 @@
 
     python benchmarks/run.py [NAME ...]
 
-Prints one JSON line for each comparison. `ratio` is the baseline's time over ours.
+Prints one JSON line for each comparison. `ratio` is the baseline's time over ours. All run on
+one thread, unless OMP_NUM_THREADS says otherwise.
 """
 
 import argparse
 import json
+import os
 from importlib import import_module
 
-BENCHMARKS = ("sweep", "gradients", "audit", "forecast", "reliance", "graft_activations")
+BENCHMARKS = ("sweep", "peers", "gradients", "audit", "forecast", "reliance", "graft_activations")
 
 
 def main() -> None:
@@ -18,6 +20,7 @@ def main() -> None:
     names = parser.parse_args().names or BENCHMARKS
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark {', '.join(unknown)}; use {', '.join(BENCHMARKS)}")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     for name in names:
         for comparison in import_module(name).comparisons():
             print(json.dumps({"benchmark": name, **comparison}), flush=True)
