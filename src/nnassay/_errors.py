@@ -1,5 +1,8 @@
 """The errors that nnassay raises on purpose. Each message names the cause and the fix."""
 
+import shlex
+import sys
+
 
 class InputError(ValueError):
     """Something that the user gave cannot be used. Commands exit with status 2."""
@@ -13,3 +16,9 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__
+
+
+def missing_extra(extra: str, needed_for: str) -> InputError:
+    """Each extra is the one package of its name. A bare `pip` may be another environment's."""
+    command = shlex.join([sys.executable, "-m", "pip", "install", extra])
+    return InputError(f"{needed_for} needs the extra nnassay[{extra}]. Install it with: {command}")

@@ -115,7 +115,7 @@ def test_a_missing_extra_gives_the_install_command(command, tmp_path, monkeypatc
     (tmp_path / "ray.toml").write_text('executor = "ray"')
     for flags in (["--executor", "ray"], ["--config", tmp_path / "ray.toml"]):
         status, _, said = command(*words.split(), "--out", tmp_path / "run", *flags)
-        assert status == 2 and "pip install 'nnassay[ray]'" in said
+        assert status == 2 and "-m pip install ray" in said
 
 
 def test_an_address_where_nothing_listens_is_refused_at_once():

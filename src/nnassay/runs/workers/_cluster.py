@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from nnassay._errors import InputError
+from nnassay._errors import InputError, missing_extra
 from nnassay.runs._job import Measure
 from nnassay.runs.workers._pool import Worker
 
@@ -93,7 +93,7 @@ def on_ray(
             f"A worker cannot have {gpus!r} GPUs. Give a whole number, or a share of 1."
         )
     if find_spec("ray") is None:
-        raise InputError("Ray needs the extra ray. Install it with: pip install 'nnassay[ray]'")
+        raise missing_extra("ray", "Running on Ray")
     with ExitStack() as leaving:
         token = current_cluster.set(Cluster(address, cpus, gpus, leaving))
         leaving.callback(current_cluster.reset, token)
