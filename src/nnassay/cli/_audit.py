@@ -11,14 +11,7 @@ from nnassay.cli._verdicts import check_required, conclude
 
 def audit(
     *,
-    data: Annotated[
-        str,
-        Option(
-            metavar="NAME_OR_DIR",
-            help="digits, mnist1d, an .npz file, or a folder of class folders of images, of IDX "
-            "files or of CIFAR-10's binary batches.",
-        ),
-    ],
+    data: shared.Data,
     rule: Annotated[
         list[str],
         Option(
@@ -31,23 +24,37 @@ def audit(
     architecture: Annotated[
         str | None, Option(metavar="mlp|vit|resnet", help="The network. [default: mlp]")
     ] = None,
-    depth: Annotated[int | None, Option(help="Blocks. [default: 4]")] = None,
-    width: Annotated[int | None, Option(help="Features in a state. [default: 64]")] = None,
-    epochs: Annotated[int | None, Option(help="[default: enough for 1,000 steps]")] = None,
-    rate: Annotated[
-        float | None, Option(help="AdamW's first learning rate. [default: 0.01]")
+    depth: Annotated[int | None, Option(metavar="N", help="Blocks. [default: 4]")] = None,
+    width: Annotated[
+        int | None, Option(metavar="N", help="Features in a state. [default: 64]")
     ] = None,
-    batch_size: Annotated[int | None, Option(help="[default: 128]")] = None,
-    seeds: Annotated[int | None, Option(help="Trainings of each arm. [default: 3]")] = None,
+    epochs: Annotated[
+        int | None,
+        Option(metavar="N", help="Passes over the data. [default: enough for 1,000 steps]"),
+    ] = None,
+    rate: Annotated[
+        float | None, Option(metavar="X", help="AdamW's first learning rate. [default: 0.01]")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Examples in a step. [default: 128]")
+    ] = None,
+    seeds: Annotated[
+        int | None, Option(metavar="N", help="Trainings of each arm. [default: 3]")
+    ] = None,
     penalties: Annotated[
         list[float] | None,
-        Option("--penalty", help="The weight of a penalty on each block's output. Repeatable."),
+        Option(
+            "--penalty",
+            metavar="X",
+            help="The weight of a penalty on each block's output. Repeatable.",
+        ),
     ] = None,
     augment: Annotated[
         bool | None, Option("--augment", help="Crop and flip the training images at random.")
     ] = None,
     margin: Annotated[
-        float | None, Option(help="The gain in accuracy that makes depth useful. [default: 0.02]")
+        float | None,
+        Option(metavar="X", help="The smallest gain in accuracy worth a claim. [default: 0.02]"),
     ] = None,
     seed: shared.Seed = None,
     device: shared.Device = None,
@@ -56,9 +63,13 @@ def audit(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Test whether learning rules train a network's deep layers.
+    """Does a learning rule train a network's deep layers?
 
     Each rule is trained beside backprop, and beside its own twin with frozen blocks.
+
+    \b
+    Claims: stays-finite, scale-stable, reference-valid, no-drift, depth-useful,
+      credit-aligned
 
     \b
     Example:

@@ -23,19 +23,21 @@ def calibration(
     interval: Annotated[
         Any, Option(parser=str, metavar="jackknife|bootstrap", help="How intervals are made.")
     ] = "jackknife",
-    bootstrap_samples: Annotated[int, Option(help="The bootstrap's resamples.")] = 10_000,
-    bootstrap_seed: Annotated[int, Option(help="The bootstrap's seed.")] = 2027,
+    bootstrap_samples: Annotated[
+        int, Option(metavar="N", help="The bootstrap's resamples.")
+    ] = 10_000,
+    bootstrap_seed: Annotated[int, Option(metavar="N", help="The bootstrap's seed.")] = 2027,
     baseline: Annotated[
         str | None,
         Option(metavar="COLUMN", help="The predictor to beat. [default: baseline_gap, if any]"),
     ] = None,
-    decimal: Annotated[
-        Any,
-        Option(parser=str, metavar="point|comma", help="The decimal mark, if a file is ambiguous."),
-    ] = None,
+    decimal: shared.Decimal = None,
     require: shared.Require = None,
 ) -> None:
-    """Measure how good a table's forecasts of the gap are.
+    """In a table of forecasts, how good is each predictor?
+
+    \b
+    Claim: beats-baseline
 
     \b
     Example:

@@ -1,7 +1,7 @@
 """`nnassay compare`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -19,17 +19,21 @@ def compare(
     ],
     *,
     out: shared.Out,
-    margin: Annotated[float, Option(help="The smallest improvement worth the claim.")] = 0.0,
+    margin: Annotated[
+        float, Option(metavar="X", help="The smallest improvement worth the claim.")
+    ] = 0.0,
     lower_is_better: Annotated[
         bool, Option("--lower-is-better", help="For losses and error rates.")
     ] = False,
-    decimal: Annotated[
-        Any,
-        Option(parser=str, metavar="point|comma", help="The decimal mark, if a file is ambiguous."),
-    ] = None,
+    decimal: shared.Decimal = None,
     require: shared.Require = None,
 ) -> None:
-    """Judge a table of results that any other tool made.
+    """In a table of results, does a method beat its controls?
+
+    A role is treatment, baseline, null, positive or diagnostic.
+
+    \b
+    Claim: beats-controls
 
     \b
     Example:

@@ -36,9 +36,12 @@ def _placed(
         str | None,
         Option(metavar="HOST:PORT", help="A Ray cluster to join. [default: start a local one]"),
     ] = None,
-    ray_cpus: Annotated[int | None, Option(help="Cores for a worker on Ray. [default: 1]")] = None,
+    ray_cpus: Annotated[
+        int | None, Option(metavar="N", help="Cores for a worker on Ray. [default: 1]")
+    ] = None,
     ray_gpus: Annotated[
-        float | None, Option(help="GPUs for a worker on Ray. [default: 1 if the device is a GPU]")
+        float | None,
+        Option(metavar="X", help="GPUs for a worker on Ray. [default: 1 if the device is a GPU]"),
     ] = None,
 ) -> AbstractContextManager[None]:
     options: dict[str, Any] = {"address": ray_address, "cpus": ray_cpus, "gpus": ray_gpus}

@@ -12,20 +12,22 @@ from nnassay.cli._verdicts import check_required, conclude
 
 def forecast(
     *,
-    data: Annotated[
-        str,
-        Option(metavar="NAME_OR_DIR", help="digits, mnist1d, an .npz file or a data set's folder."),
-    ],
+    data: shared.Data,
     out: shared.Out,
     model: Annotated[
         str | None,
         Option(metavar="FILE.py:FACTORY", help="Your own function or class that makes an MLP."),
     ] = None,
     rule: Annotated[str | None, Option(metavar="fa|dfa", help="The rule. [default: fa]")] = None,
-    steps: Annotated[int | None, Option(help="The step to forecast. [default: 50]")] = None,
-    observed: Annotated[int | None, Option(help="Steps to train first. [default: 10]")] = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", help="The step to forecast. [default: 50]")
+    ] = None,
+    observed: Annotated[
+        int | None, Option(metavar="N", help="Steps to train first. [default: 10]")
+    ] = None,
     rate: Annotated[
-        float | None, Option(help="The learning rate. [default: 0.5 n / largest eigenvalue]")
+        float | None,
+        Option(metavar="X", help="The learning rate. [default: 0.5 n / largest eigenvalue]"),
     ] = None,
     measure: Annotated[
         bool | None, Option("--measure", help="Train to the end too, and judge the forecasts.")
@@ -40,13 +42,23 @@ def forecast(
     ] = None,
     activation: Annotated[
         str | None,
-        Option(help="relu, leaky-relu, elu, gelu, silu, tanh, sigmoid or linear. [default: relu]"),
+        Option(
+            metavar="NAME",
+            help="relu, leaky-relu, elu, gelu, silu, tanh, sigmoid or linear. [default: relu]",
+        ),
     ] = None,
-    bias: Annotated[bool | None, Option("--bias/--no-bias", help="[default: no-bias]")] = None,
-    inits: Annotated[int | None, Option(help="Initializations of each shape. [default: 5]")] = None,
-    draws: Annotated[int | None, Option(help="Feedback draws for each. [default: 4]")] = None,
+    bias: Annotated[
+        bool | None,
+        Option("--bias/--no-bias", help="Whether layers have biases. [default: no-bias]"),
+    ] = None,
+    inits: Annotated[
+        int | None, Option(metavar="N", help="Initializations of each shape. [default: 5]")
+    ] = None,
+    draws: Annotated[
+        int | None, Option(metavar="N", help="Feedback draws for each. [default: 4]")
+    ] = None,
     examples: Annotated[
-        int | None, Option(help="How many to train on. [default: at most 2000]")
+        int | None, Option(metavar="N", help="How many to train on. [default: at most 2000]")
     ] = None,
     seed: shared.Seed = None,
     device: shared.Device = None,
@@ -55,7 +67,10 @@ def forecast(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Predict how much loss feedback alignment will cost against backprop.
+    """How much loss will feedback alignment cost against backprop?
+
+    \b
+    Claims: costs-loss; with --measure, beats-baseline
 
     \b
     Example:

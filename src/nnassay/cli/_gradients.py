@@ -17,20 +17,32 @@ def gradients(
     out: shared.Out,
     dtype: Annotated[
         str | None,
-        Option(help="float32, bfloat16, float16 or float64. [default: the factory's own]"),
+        Option(
+            metavar="NAME",
+            help="float32, bfloat16, float16 or float64. [default: the factory's own]",
+        ),
     ] = None,
     autocast: Annotated[
-        str | None, Option(help="bfloat16 or float16, to run the function under autocast.")
+        str | None,
+        Option(metavar="NAME", help="bfloat16 or float16, to run the function under autocast."),
     ] = None,
     seed: shared.Seed = None,
     device: Annotated[
-        str | None, Option(help="Such as cpu or cuda:0. [default: the factory's own]")
+        str | None,
+        Option(metavar="NAME", help="Such as cpu or cuda:0. [default: the factory's own]"),
     ] = None,
-    workers: Annotated[int | None, Option(help="A check is one job, so it uses one.")] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="A check is one job, so it uses one.")
+    ] = None,
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Check autograd's gradients at the precision in use, and find the operation at fault.
+    """Is the gradient that autograd gives the true one?
+
+    It checks at the precision in use, and names the operation at fault.
+
+    \b
+    Claim: gradient-correct
 
     \b
     Example:

@@ -14,21 +14,13 @@ def graft(
         str, Option(metavar="MODEL", help="The model that gives the vector: a hub name or folder.")
     ],
     recipient: Annotated[str, Option(metavar="MODEL", help="The model that receives it.")],
-    task: Annotated[
-        list[str],
-        Option(
-            metavar="NAME_OR_FILE",
-            help="antonym, capital, morph, add-three, or a file of pairs. Repeat for several.",
-        ),
-    ],
+    task: shared.Tasks,
     out: shared.Out,
-    shots: Annotated[int | None, Option(help="Examples in a prompt. [default: 10]")] = None,
-    template: Annotated[
-        str | None, Option(help=r"How a pair is written. [default: ' {input} -> {output}\n']")
+    shots: Annotated[
+        int | None, Option(metavar="N", help="Examples in a prompt. [default: 10]")
     ] = None,
-    margin: Annotated[
-        float | None, Option(help="The smallest gain in accuracy worth a claim. [default: 0.1]")
-    ] = None,
+    template: shared.Template = None,
+    margin: shared.AccuracyMargin = None,
     maps: Annotated[
         list[str] | None,
         Option(
@@ -51,16 +43,23 @@ def graft(
             help="Search only this recipient layer, from 0. Repeatable.",
         ),
     ] = None,
-    max_select: Annotated[int | None, Option(help="Most items to select on. [default: 50]")] = None,
-    max_test: Annotated[int | None, Option(help="Most items to test on. [default: 100]")] = None,
+    max_select: Annotated[
+        int | None, Option(metavar="N", help="Most items to select on. [default: 50]")
+    ] = None,
+    max_test: Annotated[
+        int | None, Option(metavar="N", help="Most items to test on. [default: 100]")
+    ] = None,
     seed: shared.Seed = None,
-    device: shared.Device = None,
+    device: shared.LanguageDevice = None,
     dtype: shared.Dtype = None,
     workers: shared.Workers = None,
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Test whether a task vector carries over between two language models.
+    """Does a task vector carry over between two language models?
+
+    \b
+    Claims: transfers, own-vector-works
 
     \b
     Example:
@@ -73,7 +72,7 @@ def graft(
     settings = shared.settings_from(
         config,
         shots=shots,
-        template=template and template.replace(r"\n", "\n").replace(r"\t", "\t"),
+        template=template,
         margin=margin,
         maps=maps,
         donor_layers=donor_layers,

@@ -4,34 +4,67 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from nnassay._errors import InputError
 
 Out = Annotated[
     Path,
-    typer.Option(metavar="DIR", help="The run folder. The same command on it again resumes."),
+    Option(metavar="DIR", help="The run folder. The same command on it again resumes."),
 ]
 Require = Annotated[
     list[str] | None,
-    typer.Option(metavar="CLAIM", help="Exit with 1 unless this claim is supported throughout."),
+    Option(metavar="CLAIM", help="Exit with 1 unless this claim is supported throughout."),
 ]
-Seed = Annotated[int | None, typer.Option(help="Seeds the splits, prompts and nulls. [default: 0]")]
+Seed = Annotated[int | None, Option(metavar="N", help="Seeds every random choice. [default: 0]")]
 Device = Annotated[
+    str | None, Option(metavar="NAME", help="Such as cpu or cuda:0. [default: cuda if any]")
+]
+LanguageDevice = Annotated[
     str | None,
-    typer.Option(
-        help="Such as cpu or cuda:0; or auto, which spreads a language model over the devices at "
-        "hand. [default: cuda if there is one]"
+    Option(
+        metavar="NAME",
+        help="Such as cpu or cuda:0; or auto, which spreads a model over the devices at hand. "
+        "[default: cuda if any]",
     ),
 ]
 Dtype = Annotated[
-    str | None, typer.Option(help="float32, bfloat16, float16 or float64. [default: float32]")
+    str | None,
+    Option(metavar="NAME", help="float32, bfloat16, float16 or float64. [default: float32]"),
 ]
-Workers = Annotated[
-    int | None, typer.Option(help="Processes that share the jobs, each with a model. [default: 1]")
-]
+Workers = Annotated[int | None, Option(metavar="N", help="Jobs to run at once. [default: 1]")]
 Config = Annotated[
-    Path | None, typer.Option(metavar="FILE.toml", help="A file of settings. Flags override it.")
+    Path | None, Option(metavar="FILE.toml", help="A file of settings. Flags override it.")
+]
+Data = Annotated[
+    str,
+    Option(
+        metavar="NAME_OR_DIR",
+        help="digits, mnist1d, an .npz file, or a folder of class folders of images, of IDX files "
+        "or of CIFAR-10's binary batches.",
+    ),
+]
+Tasks = Annotated[
+    list[str],
+    Option(
+        metavar="NAME_OR_FILE",
+        help="antonym, capital, morph, add-three, or a file of pairs. Repeatable.",
+    ),
+]
+Template = Annotated[
+    str | None,
+    Option(
+        metavar="TEXT",
+        parser=lambda typed: typed.replace(r"\n", "\n").replace(r"\t", "\t"),
+        help=r"How a pair is written. [default: ' {input} -> {output}\n']",
+    ),
+]
+AccuracyMargin = Annotated[
+    float | None,
+    Option(metavar="X", help="The smallest gain in accuracy worth a claim. [default: 0.1]"),
+]
+Decimal = Annotated[
+    Any, Option(parser=str, metavar="point|comma", help="The decimal mark, if a file is ambiguous.")
 ]
 
 PLACEMENT = ("executor", "ray_address", "ray_cpus", "ray_gpus")

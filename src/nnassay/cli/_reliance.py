@@ -11,45 +11,40 @@ from nnassay.cli._verdicts import check_required, conclude
 
 def reliance(
     *,
-    model: Annotated[
-        str, Option(metavar="NAME_OR_DIR", help="The base model: a hub name or folder.")
-    ],
+    model: Annotated[str, Option(metavar="MODEL", help="The base model: a hub name or folder.")],
     adapter: Annotated[
         Path, Option(metavar="DIR", help="The folder with adapter_model.safetensors.")
     ],
-    task: Annotated[
-        list[str],
-        Option(
-            metavar="NAME_OR_FILE",
-            help="One stratum: antonym, capital, morph, add-three, or a file of pairs. Repeatable.",
-        ),
-    ],
+    task: shared.Tasks,
     out: shared.Out,
     reference: Annotated[
         str | None,
-        Option(metavar="NAME_OR_DIR", help="A model trained on the same data with no adapter."),
+        Option(metavar="MODEL", help="A model trained on the same data with no adapter."),
     ] = None,
-    shots: Annotated[int | None, Option(help="Examples in a prompt. [default: 0]")] = None,
-    template: Annotated[
-        str | None, Option(help=r"How a pair is written. [default: ' {input} -> {output}\n']")
+    shots: Annotated[
+        int | None, Option(metavar="N", help="Examples in a prompt. [default: 0]")
     ] = None,
-    margin: Annotated[
-        float | None, Option(help="The smallest gain in accuracy worth a claim. [default: 0.1]")
-    ] = None,
+    template: shared.Template = None,
+    margin: shared.AccuracyMargin = None,
     max_test: Annotated[
-        int | None, Option(help="Most items to score in a stratum. [default: 1000]")
+        int | None, Option(metavar="N", help="Most items to score in a stratum. [default: 1000]")
     ] = None,
     any_base: Annotated[
         bool, Option("--any-base", help="Go on although the adapter names another base model.")
     ] = False,
     seed: shared.Seed = None,
-    device: shared.Device = None,
+    device: shared.LanguageDevice = None,
     dtype: shared.Dtype = None,
     workers: shared.Workers = None,
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Show where a PEFT adapter helps, and where it overrules what the base model knew.
+    """Does a model lean on its PEFT adapter, and does that hurt it?
+
+    Each task is a stratum, scored with the adapter on and off.
+
+    \b
+    Claims: helps, overrides; with --reference, path-degraded
 
     \b
     Example:
@@ -64,7 +59,7 @@ def reliance(
     settings = shared.settings_from(
         config,
         shots=shots,
-        template=template and template.replace(r"\n", "\n").replace(r"\t", "\t"),
+        template=template,
         margin=margin,
         max_test=max_test,
         any_base=any_base or None,

@@ -13,7 +13,9 @@ def report(
     folder: Annotated[Path, Argument(metavar="DIR", help="A finished run's folder.")],
     require: shared.Require = None,
 ) -> None:
-    """Judge a run's evidence again, and redraw its report. Needs no model.
+    """Judge a run's evidence again, and redraw its report.
+
+    It needs no model.
 
     \b
     Example:

@@ -12,10 +12,12 @@ from nnassay.studies import SIZES, STUDIES
 
 
 def study(
-    name: Annotated[str, Argument(metavar="NAME", help=f"One of: {', '.join(STUDIES)}.")],
+    name: Annotated[str, Argument(metavar="NAME", help="One of the studies above.")],
     *,
     out: shared.Out,
-    size: Annotated[str, Option(metavar="|".join(SIZES), help="How much to run.")] = "default",
+    size: Annotated[
+        str, Option(metavar="|".join(SIZES), help="Seconds, minutes, or the source's sizes.")
+    ] = "default",
     seed: shared.Seed = None,
     device: shared.Device = None,
     dtype: shared.Dtype = None,
@@ -24,6 +26,16 @@ def study(
     require: shared.Require = None,
 ) -> None:
     """Run a published experiment again, with nnassay's controls.
+
+    \b
+    Studies:
+      graft-lm        task vectors between GPT-2 and SmolLM2
+      graft-toy       a skill between small transformers, with every control
+      audit           six learning rules beside their frozen twins
+      forecast        the gap of feedback alignment, foretold from its first steps
+      floating-point  networks whose computed gradient is anything one likes
+      store           a memory store that overrules its model
+      verdicts        how often nnassay's own verdicts are wrong
 
     \b
     Example:

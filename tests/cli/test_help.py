@@ -1,0 +1,55 @@
+"""The commands read as one product."""
+
+import re
+import shlex
+from importlib import import_module
+
+import pytest
+import typer
+
+from nnassay.cli import app
+from nnassay.studies import STUDIES
+
+COMMANDS = typer.main.get_command(app).commands
+SHARED = {"--out", "--seed", "--device", "--dtype", "--workers", "--config", "--require"}
+
+
+def flags(name):
+    return {flag: each for each in COMMANDS[name].params for flag in each.opts}
+
+
+def test_no_summary_is_cut_short(command):
+    assert "..." not in command("--help")[1].partition("Commands:")[2]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_help_has_an_example_that_parses(command, name):
+    status, said, _ = command(name, "--help")
+    example = re.search(r"Example:\n(.*?)\n\n", said, re.S)[1]
+    program, own, *words = shlex.split(example.replace("\\\n", ""))
+    assert (status, program, own) == (0, "nnassay", name)
+    COMMANDS[name].make_context(name, words)
+    assert all(each.help and not each.help.startswith("[") for each in flags(name).values())
+
+
+@pytest.mark.parametrize("name", ["graft", "audit", "forecast", "gradients", "reliance", "study"])
+def test_commands_that_run_models_share_their_flags(name):
+    assert set(flags(name)) >= SHARED
+
+
+def test_a_flag_has_one_form_in_every_command():
+    forms = {}
+    for name in COMMANDS:
+        for flag in {*SHARED, "--margin", "--task", "--data", "--template"} & set(flags(name)):
+            assert forms.setdefault(flag, flags(name)[flag].metavar) == flags(name)[flag].metavar
+
+
+@pytest.mark.parametrize("name", ["graft", "audit"])
+def test_help_names_the_claims_that_can_be_required(command, name):
+    listed = re.search(r"Claims: (.*?)\n\n", command(name, "--help")[1], re.S)[1]
+    assert re.split(r",\s+", listed) == [*import_module(f"nnassay.assays.{name}").CLAIMS]
+
+
+def test_help_lists_every_study(command):
+    listed = re.search(r"Studies:\n(.*?)\n\n", command("study", "--help")[1], re.S)[1]
+    assert [line.split()[0] for line in listed.splitlines()] == [*STUDIES]
