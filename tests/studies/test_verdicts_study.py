@@ -80,9 +80,9 @@ def test_the_textbook_tests_agree_with_statsmodels_and_scipy():
     assert list(textbook.mcnemar(gains)) == list((p < 0.05) & (gains.sum(axis=1) > 0))
     scores = rng.normal(1, 1, (60, 4, 5))
     p = scipy_stats.ttest_1samp(scores, 0, axis=2, alternative="greater").pvalue
-    assert list(textbook.paired_t(scores)) == [
-        multipletests(each, 0.025, "holm")[0].any() for each in p
-    ]
+    # Whether any claim passes is the same for Holm and Bonferroni, and this is far quicker.
+    expected = [multipletests(each, 0.025, "bonferroni")[0].any() for each in p]
+    assert list(textbook.paired_t(scores)) == expected
     assert list(textbook.quasi_f(scores[:, 0])) == list(p[:, 0] < 0.025)
 
 
