@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError, first_line, missing_extra
 from nnassay._seeds import digest
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Codec
@@ -153,10 +153,7 @@ def _usable(device: str | None) -> str:
     if device != "auto":
         return usable_device(device)
     if find_spec("accelerate") is None:
-        raise InputError(
-            "The device auto needs the extra accelerate. Install it with: "
-            "pip install 'nnassay[accelerate]'"
-        )
+        raise missing_extra("accelerate", "The device auto")
     return device
 
 

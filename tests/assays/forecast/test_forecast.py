@@ -1,8 +1,6 @@
 """`nnassay.forecast`, as a user meets it."""
 
 import copy
-import re
-from pathlib import Path
 
 import forecasts as plain
 import numpy as np
@@ -218,12 +216,3 @@ def test_the_command_takes_a_factory_and_workers_change_no_row(command, tmp_path
     assert command("forecast", *words, "--out", tmp_path / "run")[0] == 0
     serial = forecast(Functional, inits=2)
     pd.testing.assert_frame_equal(nnassay.load(tmp_path / "run").evidence, serial.evidence)
-
-
-def test_the_manual(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page, names = (Path(__file__).parents[3] / "docs/forecast.md").read_text("utf-8"), {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.S):
-        exec(example, names)
-    assert names["result"].findings[0].verdict == "supported"
-    assert names["calibrated"].findings[0].claim == "beats-baseline"

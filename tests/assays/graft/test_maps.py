@@ -3,8 +3,9 @@ import pytest
 import torch
 from scipy import linalg
 
-from nnassay.assays.graft.maps import KINDS, Paired, States
+from nnassay.assays.graft.maps import KINDS, fit_map
 from nnassay.assays.graft.maps._cca import cca
+from nnassay.assays.graft.maps._rows import Paired, States
 
 WIDTHS = [(12, 8), (8, 12), (8, 8)]
 
@@ -25,7 +26,7 @@ def test_ridge_solves_the_penalised_least_squares(widths):
     xc, yc = x - x.mean(0), y - y.mean(0)
     penalty = np.sqrt(0.1 * (xc**2).sum() / widths[0]) * np.eye(widths[0])
     weight = linalg.lstsq(np.vstack([xc, penalty]), np.vstack([yc, np.zeros(widths)]))[0]
-    found = KINDS["ridge"](paired(x, y))(torch.from_numpy(x))
+    found = fit_map("ridge", paired(x, y))(torch.from_numpy(x))
     np.testing.assert_allclose(found, xc @ weight + y.mean(0), atol=1e-8)
 
 
@@ -35,13 +36,15 @@ def test_procrustes_agrees_with_scipy(widths):
     padded = [np.pad(each, ((0, 0), (0, max(widths) - each.shape[1]))) for each in (x, y)]
     rotation, trace = linalg.orthogonal_procrustes(*padded)
     expected = rotation[: widths[0], : widths[1]] * trace / (x**2).sum()
-    np.testing.assert_allclose(KINDS["procrustes"](paired(x, y)).weight, expected, atol=1e-7)
+    np.testing.assert_allclose(fit_map("procrustes", paired(x, y)).weight, expected, atol=1e-7)
 
 
 def test_procrustes_recovers_a_planted_rotation_scale_and_shift():
     x, mixed = rows(8, 8)
     y = 3 * x @ np.linalg.qr(mixed[:8])[0] + 7
-    np.testing.assert_allclose(KINDS["procrustes"](paired(x, y))(torch.from_numpy(x)), y, atol=1e-8)
+    np.testing.assert_allclose(
+        fit_map("procrustes", paired(x, y))(torch.from_numpy(x)), y, atol=1e-8
+    )
 
 
 @pytest.mark.parametrize("widths", WIDTHS)
@@ -58,13 +61,13 @@ def test_cca_equates_the_variates_of_the_generalised_eigenproblem(widths):
 def test_an_order_is_the_same_as_shuffling_the_rows(kind):
     x, y = rows(12, 8)
     order = torch.randperm(200, generator=torch.Generator().manual_seed(0))
-    expected = KINDS[kind](paired(x, y[order])).weight
-    np.testing.assert_allclose(KINDS[kind](paired(x, y, order)).weight, expected, atol=1e-8)
+    expected = fit_map(kind, paired(x, y[order])).weight
+    np.testing.assert_allclose(fit_map(kind, paired(x, y, order)).weight, expected, atol=1e-8)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_few_rows_in_half_precision_give_a_finite_map(kind, dtype):
     x, y = (torch.from_numpy(each * 100).to(dtype) for each in rows(8, 8, count=3))
-    assert KINDS[kind](Paired(States(x), States(y)))(x).isfinite().all()
-    assert KINDS[kind](Paired(States(x * 0), States(y)))(x).isfinite().all()
+    assert fit_map(kind, Paired(States(x), States(y)))(x).isfinite().all()
+    assert fit_map(kind, Paired(States(x * 0), States(y)))(x).isfinite().all()

@@ -246,7 +246,7 @@ def test_a_key_that_peft_passes_over_is_noted(home, edited):
 def test_a_missing_extra_gives_the_install_command(reliance, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     status, _, err = reliance()
-    assert status == 2 and "pip install 'nnassay[peft]'" in err
+    assert status == 2 and "-m pip install peft" in err
 
 
 def test_an_empty_task_a_long_prompt_and_an_untestable_claim_are_refused(reliance, tmp_path):

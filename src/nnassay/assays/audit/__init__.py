@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from nnassay.assays._runner import Runner
 from nnassay.assays.audit._claims import CLAIMS
 from nnassay.assays.audit._config import RuleConfig
 from nnassay.data import load_data_set
-from nnassay.runs import Result, RunFolder, check_workers
+from nnassay.runs import Result
 
 if TYPE_CHECKING:
     from torch import nn
@@ -71,36 +72,20 @@ def audit(
     Raises:
         InputError: Before any long work, for a model, rule, data or setting that cannot serve.
     """
-    _check_running(out, workers)
+    runner = Runner(out, workers, progress)
     from nnassay.assays.audit._dispatch import dispatch
     from nnassay.assays.audit._of_model import Extras
 
     extras = Extras(blocks, credit, frozen, step, earlier)
-    return dispatch(
-        model, data, test, extras, settings, out=out, workers=workers, progress=progress
-    )
+    return dispatch(model, data, test, extras, settings, runner)
 
 
-def audit_each(
-    setups: Sequence[tuple[str, dict[str, Any]]],
-    data: str,
-    *,
-    out: str | os.PathLike[str],
-    workers: int,
-    progress: bool,
-) -> Result:
+def audit_each(setups: Sequence[tuple[str, dict[str, Any]]], data: str, runner: Runner) -> Result:
     """`audit` for built-in rules that each have their own network and penalties, in one run."""
     configs = [(name, RuleConfig.of(settings)) for name, settings in setups]
-    _check_running(out, workers)
     loaded = load_data_set(data)
     from nnassay.assays.audit._of_rules import audit_rules
     from nnassay.rules import RULES
 
     rules = [(RULES[name](), config) for name, config in configs]
-    return audit_rules(rules, loaded, out=out, workers=workers, progress=progress)
-
-
-def _check_running(out: str | os.PathLike[str] | None, workers: int) -> None:
-    check_workers(workers)
-    if out is not None:
-        RunFolder(out).check_usable()
+    return audit_rules(rules, loaded, runner)

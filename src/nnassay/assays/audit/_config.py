@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
-from nnassay.assays._settings import Settings
+from nnassay.assays._settings import ModelSettings, Sorted
 from nnassay.verdicts import MIN_DRAWS
 
 MIN_EXAMPLES = 4
@@ -16,12 +16,10 @@ PROFILES = {
 }
 
 
-class AuditConfig(Settings):
+class AuditConfig(ModelSettings):
     """What the audit of a model and the audit of a rule share."""
 
     seed: int = Field(0, ge=0, lt=2**62)
-    device: str | None = None
-    dtype: Literal["float64", "float32", "bfloat16", "float16"] | None = None
     profile: Literal["cifar10-mlp"] = "cifar10-mlp"
     max_growth: float | None = Field(None, gt=0)
     min_gradient: float | None = Field(None, gt=0)
@@ -52,19 +50,9 @@ class RuleConfig(AuditConfig):
     batch_size: int = Field(128, ge=1)
     rate: float = Field(1e-2, gt=0)
     weight_decay: float = Field(0.01, ge=0)
-    penalties: tuple[Annotated[float, Field(ge=0)], ...] = Field((0.0,), min_length=1)
+    penalties: Sorted[Annotated[float, Field(ge=0)]] = Field((0.0,), min_length=1)
     augment: bool = False
     standardize: bool = True
-
-    @field_validator("penalties", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return [given] if isinstance(given, int | float) else given
-
-    @field_validator("penalties")
-    @classmethod
-    def _as_set(cls, given: tuple[float, ...]) -> tuple[float, ...]:
-        return tuple(sorted(set(given)))
 
     @field_validator("dtype")
     @classmethod

@@ -8,6 +8,7 @@ from torch import nn
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
+from nnassay.assays._runner import Runner
 from nnassay.assays.audit._config import ModelConfig, RuleConfig
 from nnassay.assays.audit._examples import data_set_from
 from nnassay.assays.audit._given_rules import rules_of
@@ -20,7 +21,7 @@ from nnassay.sites import preserved
 
 
 def dispatch(
-    subject: Any, data: Any, test: Any, extras: Extras, settings: dict[str, Any], **running: Any
+    subject: Any, data: Any, test: Any, extras: Extras, settings: dict[str, Any], runner: Runner
 ) -> Result:
     if isinstance(subject, nn.Module) and not isinstance(subject, Rule):
         if isinstance(data, str | os.PathLike) or test is not None:
@@ -28,14 +29,14 @@ def dispatch(
                 "A trained model is audited on held-out examples, prepared as it takes them. Give "
                 "those as the data: (x, y), a Dataset or a DataLoader."
             )
-        return audit_model(subject, data, extras, ModelConfig.of(settings), **running)
+        return audit_model(subject, data, extras, ModelConfig.of(settings), runner)
     if given := [name for name, value in vars(extras).items() if value is not None]:
         raise InputError(
             f"`{given[0]}` is for the audit of a trained model. Leave it out for rules."
         )
     config = RuleConfig.of(settings)
     rules = rules_of(subject if isinstance(subject, list | tuple) else [subject])
-    return audit_rules([(rule, config) for rule in rules], _data_set(data, test, config), **running)
+    return audit_rules([(rule, config) for rule in rules], _data_set(data, test, config), runner)
 
 
 def _data_set(data: Any, test: Any, config: RuleConfig) -> DataSet:

@@ -1,7 +1,6 @@
 """Audits a trained model: checks what was given, and runs the diagnostics that it allows."""
 
 import copy
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral, Real
@@ -11,6 +10,7 @@ from torch import nn
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed, digest
+from nnassay.assays._runner import Runner
 from nnassay.assays.audit._blocks import block_paths
 from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import MIN_EXAMPLES, ModelConfig
@@ -24,7 +24,7 @@ from nnassay.assays.audit._twin import fresh_twin
 from nnassay.assays.audit.diagnostics import shuffled
 from nnassay.data import check_labels, labels_of
 from nnassay.rules import Rule
-from nnassay.runs import Manifest, Result, run
+from nnassay.runs import Manifest, Result
 from nnassay.sites import preserved, tensors_hash, unwrap, usable_device
 
 _NAME = "model"
@@ -49,10 +49,7 @@ def audit_model(
     data: object,
     extras: Extras,
     config: ModelConfig,
-    *,
-    out: str | os.PathLike[str] | None,
-    workers: int,
-    progress: bool,
+    runner: Runner,
 ) -> Result:
     history, step = _history(extras)
     given = [each for each in (model, extras.frozen, extras.credit) if isinstance(each, nn.Module)]
@@ -62,16 +59,13 @@ def audit_model(
         twin = _twin_arm(extras.frozen, specimen)
         subject = Subject(_NAME, _NAME, {"model": _kind(model)}, twin, tuple(specimen.credits))
         jobs = ModelJobs(specimen, subject, extras.frozen, config.draws, step, history)
-        return run(
+        return runner.run(
             jobs.plan(config.seed),
             jobs,
             manifest=_manifest(jobs, extras, config),
             claims=claims_for(subject, config.thresholds),
             schema=SCHEMA,
             layout=layout,
-            out=out,
-            workers=workers,
-            show_progress=progress,
         )
 
 

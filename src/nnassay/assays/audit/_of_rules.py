@@ -1,6 +1,5 @@
 """Audits rules: trains each over seeds, beside backprop and its own twin with frozen blocks."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from nnassay._seeds import digest
+from nnassay.assays._runner import Runner
 from nnassay.assays.audit._cases import Case, cases_of, plan
 from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import RuleConfig
@@ -18,17 +18,14 @@ from nnassay.assays.audit._rows import SCHEMA
 from nnassay.assays.audit._rule_jobs import RuleJobs
 from nnassay.data import DataSet
 from nnassay.rules import Rule
-from nnassay.runs import Manifest, Result, run
+from nnassay.runs import Manifest, Result
 from nnassay.sites import preserved, tensors_hash
 
 
 def audit_rules(
     setups: Sequence[tuple[Rule, RuleConfig]],
     data: DataSet,
-    *,
-    out: str | os.PathLike[str] | None,
-    workers: int,
-    progress: bool,
+    runner: Runner,
 ) -> Result:
     """Each rule has its own settings, which may differ in network, length and penalties."""
     data = data.with_test()
@@ -42,16 +39,13 @@ def audit_rules(
             hashes[f"rule {rule.name}"] = code_hash(rule)
             if callable(config.architecture):
                 hashes["network"] = digest(str(network), tensors_hash(network.state_dict()))
-        return run(
+        return runner.run(
             plan(cases),
             RuleJobs(data, cases),
             manifest=_manifest(cases, data, hashes),
             claims=[c for case in cases for c in claims_for(case.subject, case.config.thresholds)],
             schema=SCHEMA,
             layout=layout,
-            out=out,
-            workers=workers,
-            show_progress=progress,
         )
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 import pandas as pd
 
+from nnassay.assays._runner import Runner
 from nnassay.assays._settings import Settings
 from nnassay.assays.compare._claims import CLAIM, claims_for
 from nnassay.assays.compare._page import layout
@@ -12,7 +13,9 @@ from nnassay.assays.compare._rows import evidence_from
 from nnassay.data import table_digest
 from nnassay.runs import Manifest, Result
 
-__all__ = ["CLAIM", "compare"]
+__all__ = ["CLAIM", "CLAIMS", "compare"]
+
+CLAIMS = (CLAIM,)
 
 
 class _CompareSettings(Settings):
@@ -65,7 +68,4 @@ def compare(
         notes=notes,
     )
     claims = claims_for(evidence, settings.margin, lower_is_better=settings.lower_is_better)
-    result = Result(manifest, claims, evidence, layout)
-    if out is not None:
-        result.save(out)
-    return result
+    return Runner(out).saved(Result(manifest, claims, evidence, layout))

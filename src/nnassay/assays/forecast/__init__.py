@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import pandas as pd
 
 from nnassay._errors import InputError
+from nnassay.assays._runner import Runner
 from nnassay.assays.forecast._calibration_page import layout
 from nnassay.assays.forecast._claims import BEATS_BASELINE, COSTS_LOSS, calibration_claims
 from nnassay.assays.forecast._config import CalibrationConfig, ForecastConfig
@@ -14,13 +15,14 @@ from nnassay.assays.forecast._examples import batch_of
 from nnassay.assays.forecast._table import evidence_from
 from nnassay.data import table_digest
 from nnassay.evidence import Role
-from nnassay.runs import Manifest, Result, RunFolder, check_workers
+from nnassay.runs import Manifest, Result
 
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["BEATS_BASELINE", "COSTS_LOSS", "calibration", "forecast", "forecast_with"]
+__all__ = ["BEATS_BASELINE", "CLAIMS", "COSTS_LOSS", "calibration", "forecast", "forecast_with"]
 
+CLAIMS = (COSTS_LOSS, BEATS_BASELINE)
 MAX_RUNS = 100_000
 
 Data = str | os.PathLike[str] | tuple[Any, Any]
@@ -77,17 +79,13 @@ def forecast_with(
         per_cell: Whether each shape of network gets findings, or only the calibration does.
     """
     config = ForecastConfig.of(settings)
-    check_workers(workers)
+    runner = Runner(out, workers, progress)
     _check_settings(config, model)
-    if out is not None:
-        RunFolder(out).check_usable()
     batch = batch_of(data, config)
     # Only now does torch load, so that the faults above are reported at once.
     from nnassay.assays.forecast._assay import run_forecast
 
-    return run_forecast(
-        batch, model, config, per_cell=per_cell, out=out, workers=workers, progress=progress
-    )
+    return run_forecast(batch, model, config, runner, per_cell=per_cell)
 
 
 def calibration(
@@ -148,10 +146,7 @@ def calibration(
         cells=evidence["stratum"].nunique(),
         bootstrap=resampling if config.interval == "bootstrap" else {},
     )
-    result = Result(manifest, list(claims), evidence, layout)
-    if out is not None:
-        result.save(out)
-    return result
+    return Runner(out).saved(Result(manifest, list(claims), evidence, layout))
 
 
 def _check_settings(config: ForecastConfig, model: object) -> None:

@@ -1,6 +1,5 @@
 """Puts a forecast together: networks, manifest, claims, plan and measuring."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from nnassay._seeds import digest
+from nnassay.assays._runner import Runner
 from nnassay.assays.forecast._arms import BASELINE, SCHEMA, cell_name
 from nnassay.assays.forecast._claims import calibration_claims, cell_claims, units_of
 from nnassay.assays.forecast._config import ForecastConfig
@@ -22,7 +22,7 @@ from nnassay.assays.forecast._networks import (
     own_networks,
 )
 from nnassay.assays.forecast._page import layout
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, run
+from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage
 from nnassay.sites import SharesCores, preserved, tensors_hash, unwrap, usable_device
 from nnassay.verdicts import Claim
 
@@ -46,11 +46,9 @@ def run_forecast(
     batch: Batch,
     model: Model | None,
     config: ForecastConfig,
+    runner: Runner,
     *,
     per_cell: bool,
-    out: str | os.PathLike[str] | None,
-    workers: int,
-    progress: bool,
 ) -> Result:
     modules = [] if model is None else modules_of(model, config)
     x, y = _tensors(batch, config, modules)
@@ -58,16 +56,13 @@ def run_forecast(
         networks = own_networks(modules, config, x, y) if modules else drawn_networks(config, x, y)
     # A network that no rate suits is refused before the folder is made.
     Start(networks, *networks.cells[0], init=0).rate()
-    return run(
+    return runner.run(
         _plan(networks),
         _Measure(networks),
         manifest=_manifest(networks, batch, modules),
         claims=list(_claims(networks, per_cell)),
         schema=SCHEMA,
         layout=layout,
-        out=out,
-        workers=workers,
-        show_progress=progress,
     )
 
 

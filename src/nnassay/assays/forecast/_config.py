@@ -1,52 +1,42 @@
 """The settings of a forecast, and of a calibration."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from nnassay.assays._settings import Settings
+from nnassay.assays._settings import ModelSettings, Settings, Several, Sorted
+from nnassay.assays.forecast._arms import PREDICTORS
 
-PredictorName = Literal["fixed", "velocity", "retangent", "lookahead"]
+_PREDICTORS = tuple(arm.name.removesuffix("_gap") for arm in PREDICTORS)
 ActivationName = Literal["relu", "leaky-relu", "elu", "gelu", "silu", "tanh", "sigmoid", "linear"]
 
 
-class ForecastConfig(Settings):
+class ForecastConfig(ModelSettings):
     """The manual's page on forecasts says what each one does."""
 
-    seed: int = Field(0, ge=0, lt=2**63)
-    device: str | None = None
-    dtype: Literal["float64", "float32", "bfloat16", "float16"] | None = None
     rule: Literal["fa", "dfa"] = "fa"
     observed: int = Field(10, ge=1)
     steps: int = Field(50, le=100_000, validate_default=True)
     rate: float | None = Field(None, gt=0)
     relative_rate: float = Field(0.5, gt=0)
     measure: bool = False
-    depths: tuple[Annotated[int, Field(ge=1, le=1000)], ...] = Field((2,), min_length=1)
-    widths: tuple[Annotated[int, Field(ge=1)], ...] = Field((128,), min_length=1)
+    depths: Sorted[Annotated[int, Field(ge=1, le=1000)]] = Field((2,), min_length=1)
+    widths: Sorted[Annotated[int, Field(ge=1)]] = Field((128,), min_length=1)
     activation: ActivationName = "relu"
     bias: bool = False
     inits: int = Field(5, ge=1, le=1000)
     draws: int = Field(4, ge=1, le=1000)
     examples: int | None = Field(None, ge=2)
-    predictors: tuple[PredictorName, ...] = ("fixed", "velocity", "retangent", "lookahead")
+    predictors: Several[str] = _PREDICTORS
     margin: float = 0.0
-
-    @field_validator("depths", "widths", "predictors", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str | int) else given
-
-    @field_validator("depths", "widths")
-    @classmethod
-    def _as_set(cls, given: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(sorted(set(given)))
 
     @field_validator("predictors")
     @classmethod
-    def _with_lookahead(cls, given: tuple[PredictorName, ...]) -> tuple[PredictorName, ...]:
+    def _known_and_with_lookahead(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         """The verdict and the horizon rest on it."""
-        return tuple(name for name in get_args(PredictorName) if name in (*given, "lookahead"))
+        if not set(given) <= set(_PREDICTORS):
+            raise ValueError(f"Choose among {', '.join(_PREDICTORS)}")
+        return tuple(name for name in _PREDICTORS if name in (*given, "lookahead"))
 
     @field_validator("steps")
     @classmethod

@@ -1,9 +1,10 @@
 """Is the gradient that autograd gives the true one, at the precision in use?"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from nnassay.assays._runner import Runner
 from nnassay.assays.gradients._claims import CLAIM
 from nnassay.assays.gradients._config import GradientsConfig
 from nnassay.runs import Result
@@ -11,8 +12,9 @@ from nnassay.runs import Result
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["CLAIM", "assert_gradients", "check_gradients"]
+__all__ = ["CLAIM", "CLAIMS", "assert_gradients", "check_factory", "check_gradients"]
 
+CLAIMS = (CLAIM,)
 _MOST_LISTED = 10
 
 
@@ -50,12 +52,32 @@ def check_gradients(
         InputError: There is no floating-point tensor to check, or `fn` raises.
     """
     config = GradientsConfig.of({"seed": seed, "autocast": autocast})
+    runner = Runner(out, progress=progress)
     from nnassay.assays.gradients._assay import run_check
 
-    result = run_check(fn, inputs, config, show_progress=progress)
-    if out is not None:
-        result.save(out)
-    return result
+    return run_check(fn, inputs, config, runner)
+
+
+def check_factory(
+    make: Callable[[], Any],
+    digest: str,
+    settings: Mapping[str, Any],
+    *,
+    out: str | os.PathLike[str] | None,
+    workers: int = 1,
+    progress: bool = True,
+) -> Result:
+    """`check_gradients` of the `(fn, inputs)` that a factory makes, moved and cast as asked.
+
+    Args:
+        digest: Tells this factory's code from another's.
+    """
+    config, runner = GradientsConfig.of(settings), Runner(out, workers, progress)
+
+    from nnassay.assays.gradients._assay import run_check
+    from nnassay.assays.gradients._factory import made_by
+
+    return run_check(*made_by(make, config), config, runner, {"factory": digest})
 
 
 def assert_gradients(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from nnassay.assays._runner import Runner
 from nnassay.assays.gradients._checker import Checker, unfused
 from nnassay.assays.gradients._claims import SCHEMA, Outcome, claim_for
 from nnassay.assays.gradients._config import GradientsConfig
@@ -24,8 +25,7 @@ def run_check(
     fn: Callable[..., Any],
     inputs: Any,
     config: GradientsConfig,
-    *,
-    show_progress: bool,
+    runner: Runner,
     hashes: dict[str, str] | None = None,
 ) -> Result:
     def problem_afresh() -> Problem:
@@ -34,11 +34,11 @@ def run_check(
     with _undisturbed():
         problem = problem_afresh()
         try:
-            outcomes, notes = _check(problem, show_progress)
+            outcomes, notes = _check(problem, runner.progress)
         except NoWideForm as error:
             try:
                 with unfused():
-                    outcomes, notes = _check(problem_afresh(), show_progress)
+                    outcomes, notes = _check(problem_afresh(), runner.progress)
                 notes.append(f"Plain kernels stood in for the fused ones, because {error}.")
             except NoWideForm:
                 why = Outcome(f"there is no reference to compare with, because {error}")
@@ -53,7 +53,8 @@ def run_check(
         notes=notes,
     )
     rows = to_table([outcome.row(name) for name, outcome in outcomes.items()], SCHEMA)
-    return Result(manifest, [claim_for(name) for name in outcomes], rows.to_pandas(), layout)
+    claims = [claim_for(name) for name in outcomes]
+    return runner.saved(Result(manifest, claims, rows.to_pandas(), layout))
 
 
 def _check(problem: Problem, show_progress: bool) -> tuple[dict[str, Outcome], list[str]]:

@@ -1,4 +1,4 @@
-"""Checks what a factory makes, in the dtype and on the device that the command asks for."""
+"""What a factory makes, in the dtype and on the device that the command asks for."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,19 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from nnassay._errors import InputError
+from nnassay.assays._runner import Runner
 from nnassay.assays.gradients._assay import run_check
-from nnassay.assays.gradients._config import FactoryConfig
+from nnassay.assays.gradients._config import GradientsConfig
 from nnassay.assays.gradients.runners.problem import Problem
 from nnassay.runs import Result
 from nnassay.sites import usable_device
 
 
-def check_factory(make: Callable[[], Any], digest: str, config: FactoryConfig) -> Result:
+def check_factory(make: Callable[[], Any], digest: str, config: GradientsConfig) -> Result:
+    return run_check(*made_by(make, config), config, Runner(None), {"factory": digest})
+
+
+def made_by(make: Callable[[], Any], config: GradientsConfig) -> tuple[Callable[..., Any], Any]:
     device = config.device and usable_device(config.device)
     # The factory's own random weights and inputs are then the same in each run.
     torch.manual_seed(config.seed)
@@ -28,7 +33,7 @@ def check_factory(make: Callable[[], Any], digest: str, config: FactoryConfig) -
     fn, inputs = made
     if config.dtype or device:
         inputs = _convert(fn, inputs, config.dtype and getattr(torch, config.dtype), device)
-    return run_check(fn, inputs, config, show_progress=True, hashes={"factory": digest})
+    return fn, inputs
 
 
 def _convert(fn: Callable[..., Any], inputs: Any, dtype: Any, device: str | None) -> Any:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from nnassay.assays._runner import Runner
 from nnassay.assays.graft._claims import CLAIMS
 from nnassay.assays.graft._config import GraftConfig
 from nnassay.assays.graft._prompts import prepare_tasks
 from nnassay.data import Task, TaskSource
-from nnassay.runs import Result, RunFolder, check_workers
+from nnassay.runs import Result
 
 if TYPE_CHECKING:
     from nnassay.lm import ModelSource
@@ -64,11 +65,9 @@ def graft_pairs(
 ) -> Result:
     """`graft` for several donors and recipients in one run, corrected as one family a task."""
     config = GraftConfig.of(settings)
-    check_workers(workers)
+    runner = Runner(out, workers, progress)
     tasks = prepare_tasks(task, config)
-    if out is not None:
-        RunFolder(out).check_usable()
     # Only now does torch load, so that the faults above are reported at once.
     from nnassay.assays.graft._assay import run_grafts
 
-    return run_grafts(pairs, tasks, config, out=out, workers=workers, progress=progress)
+    return run_grafts(pairs, tasks, config, runner)

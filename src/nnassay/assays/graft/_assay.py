@@ -1,9 +1,9 @@
 """Puts a graft together: checks, manifest, claims, plan and measuring."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from nnassay.assays._runner import Runner
 from nnassay.assays.graft import _fit, _held_out, _select
 from nnassay.assays.graft._arms import SCHEMA
 from nnassay.assays.graft._bench import Bench
@@ -15,7 +15,7 @@ from nnassay.assays.graft._page import layout
 from nnassay.assays.graft._plan import plan
 from nnassay.assays.graft._prompts import TaskPrompts
 from nnassay.lm import TOLERANCES, ModelSource
-from nnassay.runs import Job, Needs, Output, Result, run, runs_elsewhere
+from nnassay.runs import Job, Needs, Output, Result
 from nnassay.sites import SharesCores, preserved
 
 _JOBS: dict[str, Callable[[Bench, Job, Needs], Output]] = {
@@ -44,10 +44,7 @@ def run_grafts(
     pairs: Sequence[tuple[ModelSource, ModelSource]],
     tasks: Sequence[TaskPrompts],
     config: GraftConfig,
-    *,
-    out: str | os.PathLike[str] | None,
-    workers: int,
-    progress: bool,
+    runner: Runner,
 ) -> Result:
     with preserved():
         experiment = Experiment(pairs, tasks, config)
@@ -55,7 +52,7 @@ def run_grafts(
         # Last to first, which leaves loaded the model that the first job needs.
         models = list(enumerate(experiment.models))[::-1]
         hashes = [source.hashes(bench.model(m)) for m, source in models][::-1]
-        if runs_elsewhere(workers):
+        if runner.elsewhere:
             bench.clear()
         tolerances = [TOLERANCES[source.dtype] for source in experiment.models]
         claims = [
@@ -68,14 +65,11 @@ def run_grafts(
                 tolerances[case.recipient],
             )
         ]
-        return run(
+        return runner.run(
             plan(experiment),
             _Measure(bench),
             manifest=manifest_for(experiment, hashes),
             claims=claims,
             schema=SCHEMA,
             layout=layout,
-            out=out,
-            workers=workers,
-            show_progress=progress,
         )

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from nnassay.assays.graft._search import Setting, Vectors
-from nnassay.assays.graft.maps import KINDS, AffineMap, Paired, States
+from nnassay.assays.graft.maps import fit_map
+from nnassay.assays.graft.maps._affine import AffineMap
+from nnassay.assays.graft.maps._rows import Paired, States
 
 Layers = Callable[[int], States]
 
@@ -51,7 +53,7 @@ class Bridge:
     def fit(self, setting: Setting) -> AffineMap:
         assert setting.donor_layer is not None and setting.map is not None
         source, target = self.donor(setting.donor_layer), self.recipient(setting.recipient_layer)
-        return KINDS[setting.map](self._paired(source, target, self._order))
+        return fit_map(setting.map, self._paired(source, target, self._order))
 
     def carry(self, setting: Setting) -> Carried:
         key = setting.donor_layer, setting.recipient_layer, setting.map

@@ -6,11 +6,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nnassay._errors import InputError
+from nnassay.assays._runner import Runner
+from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance._adapter import Adapter
+from nnassay.assays.reliance._claims import possible
 from nnassay.assays.reliance._config import MAX_STRATA, LanguageConfig, RelianceConfig
 from nnassay.assays.reliance._given import Given
 from nnassay.assays.reliance._tasks import prompts_for
-from nnassay.runs import Result, RunFolder, check_workers
+from nnassay.runs import Result
 
 if TYPE_CHECKING:
     from torch import nn
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
     from nnassay.assays.reliance._subject import Subject
     from nnassay.lm import ModelSource
 
-__all__ = ["reliance"]
+__all__ = ["reliance", "testable_claims"]
 
 _Prepared = tuple[Callable[[], "Subject"], Sequence[str]]
 
@@ -74,16 +77,19 @@ def reliance(
         InputError: For a model, adapter, stratum, setting or folder that cannot serve, and for a
             switch or a metric that raises.
     """
-    check_workers(workers)
-    if out is not None:
-        RunFolder(out).check_usable()
+    runner = Runner(out, workers, progress)
     given = Given(model, metric, switch, oracle, sham, heads, reference, no_injection)
     is_language = isinstance(model, str | os.PathLike | tuple | list)
     prepare = _prepare_language if is_language else _prepare_module
     make, notes = prepare(given, strata, adapter, settings)
     from nnassay.assays.reliance._assay import run_reliance
 
-    return run_reliance(make, notes, out=out, workers=workers, progress=progress)
+    return run_reliance(make, notes, runner)
+
+
+def testable_claims(*, reference: bool) -> list[str]:
+    """The claims of a run on an adapter, with a reference model or without."""
+    return possible([arms.ON.name, arms.OFF.name, *[arms.REFERENCE.name] * reference])
 
 
 def _prepare_module(given: Given, strata: Any, adapter: Any, settings: dict[str, Any]) -> _Prepared:

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError, first_line, missing_extra
 from nnassay.data import read_text
 from nnassay.runs import folder_here
 
@@ -107,10 +107,7 @@ def _import_peft() -> Any:
     try:
         import peft
     except ImportError as error:
-        raise InputError(
-            f"Adapters need the extra peft ({first_line(error)}). Install it with: "
-            "pip install 'nnassay[peft]'"
-        ) from None
+        raise missing_extra("peft", "An adapter") from error
     return peft
 
 

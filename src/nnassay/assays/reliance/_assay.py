@@ -1,12 +1,12 @@
 """Puts a reliance run together: checks, manifest, claims, plan and measuring."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from nnassay._errors import InputError
 from nnassay._seeds import digest
+from nnassay.assays._runner import Runner
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance import _checks
 from nnassay.assays.reliance._claims import claims_for
@@ -14,7 +14,7 @@ from nnassay.assays.reliance._config import MAX_ITEMS
 from nnassay.assays.reliance._modes import switch_notes
 from nnassay.assays.reliance._page import layout
 from nnassay.assays.reliance._subject import Subject
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, run, runs_elsewhere, slug
+from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, slug
 from nnassay.sites import SharesCores, Weights, preserved, tensors_hash
 
 _BATCHES_A_JOB = 32
@@ -45,16 +45,13 @@ class _Measure(SharesCores):
 def run_reliance(
     make: Callable[[], Subject],
     notes: Sequence[str],
-    *,
-    out: str | os.PathLike[str] | None,
-    workers: int,
-    progress: bool,
+    runner: Runner,
 ) -> Result:
     """`notes` holds what is already known of the inputs."""
     with preserved():
         measure = _Measure(make)
         subject = measure.subject
-        _check_scale(subject, workers)
+        _check_scale(subject, runner)
         manifest = _manifest(subject, _checks.trial(subject), notes)
         names, margin = manifest.config["arms"], subject.config.margin
         claims = [
@@ -66,29 +63,26 @@ def run_reliance(
             Stage("preflight", [Job("0-switch", "the switch", {})]),
             Stage("test", list(_jobs(subject, names))),
         ]
-        if runs_elsewhere(workers):
+        if runner.elsewhere:
             del subject, measure.subject
-        return run(
+        return runner.run(
             plan,
             measure,
             manifest=manifest,
             claims=claims,
             schema=arms.SCHEMA,
             layout=layout,
-            out=out,
-            workers=workers,
-            show_progress=progress,
         )
 
 
-def _check_scale(subject: Subject, workers: int) -> None:
+def _check_scale(subject: Subject, runner: Runner) -> None:
     total = sum(map(len, subject.strata.values()))
     if total > MAX_ITEMS:
         raise InputError(
             f"The strata hold {total:,} items, and the limit is {MAX_ITEMS:,}. Sample."
         )
     for condition in subject.conditions.values():
-        if runs_elsewhere(workers) and condition.mode and not condition.mode.follows_model:
+        if runner.elsewhere and condition.mode and not condition.mode.follows_model:
             raise InputError(
                 f"Each worker has a copy of the model, which the {condition.mode.name} would not "
                 "reach. Let it take the model as its argument, or use one local worker."

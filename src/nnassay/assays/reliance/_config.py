@@ -1,22 +1,17 @@
 """The settings of a reliance run. The manual's page says what each one does."""
 
-from typing import Literal
-
 from pydantic import Field, ValidationInfo, field_validator
 
-from nnassay.assays._settings import Settings
+from nnassay.assays._settings import ModelSettings
 from nnassay.data import Template
 
 MAX_STRATA = 200
 MAX_ITEMS = 1_000_000
 
 
-class RelianceConfig(Settings):
+class RelianceConfig(ModelSettings):
     """For a module with a metric."""
 
-    seed: int = Field(0, ge=0, lt=2**63)
-    device: str | None = None
-    dtype: Literal["float64", "float32", "bfloat16", "float16"] | None = None
     margin: float = Field(0.1, ge=0)
     batch_size: int = Field(64, ge=1)
 

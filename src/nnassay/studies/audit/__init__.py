@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nnassay._errors import InputError
+from nnassay.assays._runner import Runner
 from nnassay.assays.audit import CLAIMS, audit_each
 from nnassay.runs import Result
 
@@ -49,7 +50,7 @@ def run(
     if "architecture" in own:
         raise InputError("The study trains all three architectures. For one, use `nnassay audit`.")
     setups = [(rule, _SIZES[size] | shape | own) for rule, shape in _setups(size)]
-    return audit_each(setups, data, out=out, workers=workers, progress=True)
+    return audit_each(setups, data, Runner(out, workers))
 
 
 def _setups(size: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from nnassay.assays._runner import Runner
 from nnassay.runs import Result
 from nnassay.studies.floating_point._claims import CLAIMS
 from nnassay.studies.floating_point._config import SIZES, StudyConfig
@@ -14,6 +15,7 @@ def run(
     size: str, *, out: str | os.PathLike[str], workers: int, settings: dict[str, Any]
 ) -> Result:
     config = StudyConfig.of(SIZES[size] | settings)
+    runner = Runner(out, workers)
     from nnassay.studies.floating_point._plan import run_study
 
-    return run_study(config, out, workers)
+    return run_study(config, runner)

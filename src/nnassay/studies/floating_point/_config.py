@@ -1,10 +1,10 @@
 """The settings of the floating-point study."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field
 
-from nnassay.assays._settings import Settings
+from nnassay.assays._settings import Settings, Several
 
 Activation = Literal["relu", "elu", "gelu", "swish", "sigmoid", "tanh"]
 
@@ -16,9 +16,7 @@ class StudyConfig(Settings):
     seeds: int = Field(3, ge=1, le=1000)
     points: int = Field(33, ge=2, le=1000)
     bands: int = Field(24, ge=2, le=24)
-    activations: tuple[Activation, ...] = Field(
-        ("relu", "elu", "gelu", "swish", "sigmoid", "tanh"), min_length=1
-    )
+    activations: Several[Activation] = Field(get_args(Activation), min_length=1)
     dtype: Literal["float32", "float64"] | None = None
     device: Literal["cpu"] = "cpu"
 
@@ -26,7 +24,7 @@ class StudyConfig(Settings):
     def cells(self) -> list[tuple[str, str]]:
         """Each format with each activation."""
         formats = [self.dtype] if self.dtype else ["float32", "float64"]
-        return [(form, each) for form in formats for each in dict.fromkeys(self.activations)]
+        return [(form, each) for form in formats for each in self.activations]
 
 
 SIZES: dict[str, dict[str, Any]] = {

@@ -1,18 +1,16 @@
 """One job for each construction, format and activation."""
 
-import os
-
 from nnassay._seeds import derive_seed
+from nnassay.assays._runner import Runner
 from nnassay.assays.gradients.constructions._evaluator import refuse_flush_to_zero
-from nnassay.runs import Job, Manifest, Result, Stage, check_workers, run, slug
+from nnassay.runs import Job, Manifest, Result, Stage, slug
 from nnassay.studies.floating_point._claims import CONSTRUCTIONS, SCHEMA, claims_for
 from nnassay.studies.floating_point._config import StudyConfig
 from nnassay.studies.floating_point._measure import Measure
 from nnassay.studies.floating_point._page import layout
 
 
-def run_study(config: StudyConfig, out: str | os.PathLike[str], workers: int) -> Result:
-    check_workers(workers)
+def run_study(config: StudyConfig, runner: Runner) -> Result:
     refuse_flush_to_zero()
     jobs = [
         Job(
@@ -24,13 +22,11 @@ def run_study(config: StudyConfig, out: str | os.PathLike[str], workers: int) ->
         for construction in CONSTRUCTIONS
         for form, activation in config.cells
     ]
-    return run(
+    return runner.run(
         [Stage("construct", jobs)],
         Measure(config),
         manifest=Manifest(assay="floating-point", config=config.model_dump(), hashes={}),
         claims=claims_for(config),
         schema=SCHEMA,
         layout=layout,
-        out=out,
-        workers=workers,
     )

@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
+from nnassay.assays._runner import Runner
 from nnassay.assays.graft.activations._claims import CLAIMS as _OF_THE_ASSAY
-from nnassay.runs import Result, RunFolder, check_workers
+from nnassay.runs import Result
 from nnassay.studies.graft_toy._config import SIZES, ToyConfig
 
 __all__ = ["CLAIMS", "run"]
@@ -17,8 +18,7 @@ def run(
 ) -> Result:
     """Trains the donors and the recipients, and grafts every donor into every recipient."""
     config = ToyConfig.of(SIZES[size] | settings)
-    check_workers(workers)
-    RunFolder(out).check_usable()
+    runner = Runner(out, workers)
     from nnassay.studies.graft_toy._study import run_study
 
-    return run_study(config, out=out, workers=workers)
+    return run_study(config, runner)

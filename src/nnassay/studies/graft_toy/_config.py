@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from nnassay.assays._settings import Several
 from nnassay.assays.graft.activations._config import ActivationsConfig
 
 _LAYERS = ("embedding", "blocks.0", "blocks.1")
@@ -16,10 +17,10 @@ class ToyConfig(ActivationsConfig):
     width: int = Field(64, ge=4, le=1024, multiple_of=4)
     embedding_scale: float = Field(0.02, gt=0)
     steps: int = Field(400, ge=10)
-    donor_layers: tuple[str, ...] = _LAYERS
-    recipient_layers: tuple[str, ...] = _LAYERS
+    donor_layers: Several[str] = _LAYERS
+    recipient_layers: Several[str] = _LAYERS
     ablate: str | None = "blocks.0.attention"
-    skip: tuple[str, ...] = ("blocks.1",)
+    skip: Several[str] = ("blocks.1",)
     max_test: int = Field(250, ge=2, le=10_000)
 
 

@@ -1,6 +1,5 @@
 """Trains the models as jobs of the run, and hands each pair of them to the assay."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -8,6 +7,7 @@ from itertools import product
 import torch
 
 from nnassay._seeds import derive_seed
+from nnassay.assays._runner import Runner
 from nnassay.assays.graft.activations import _arms as arms
 from nnassay.assays.graft.activations._claims import CROSSED, MATCHED, Claims
 from nnassay.assays.graft.activations._manifest import manifest_for
@@ -16,7 +16,7 @@ from nnassay.assays.graft.activations._plan import JOBS, Case, plan
 from nnassay.assays.graft.activations._scoring import Metric
 from nnassay.assays.graft.activations._strata import strata_of
 from nnassay.assays.graft.activations._survey import survey
-from nnassay.runs import Artifact, Job, Needs, Output, Result, Stage, run, slug
+from nnassay.runs import Artifact, Job, Needs, Output, Result, Stage, slug
 from nnassay.sites import SharesCores, Site, preserved, usable_device
 from nnassay.studies.graft_toy import _programs
 from nnassay.studies.graft_toy._config import ToyConfig
@@ -61,7 +61,7 @@ class _Measure(SharesCores):
         return _placed(model, self.config)
 
 
-def run_study(config: ToyConfig, *, out: str | os.PathLike[str], workers: int) -> Result:
+def run_study(config: ToyConfig, runner: Runner) -> Result:
     starts = range(1, config.seeds + 1)
     trainings = {each: _training(config, *each) for each in product(_ROLES, starts)}
     cases = [
@@ -81,15 +81,13 @@ def run_study(config: ToyConfig, *, out: str | os.PathLike[str], workers: int) -
         names = {DONOR: f"D1 to D{config.seeds}", RECIPIENT: f"R1 to R{config.seeds}"}
         manifest = manifest_for("graft-toy", pair, design, names, {})
         stages = [Stage("models", list(trainings.values())), *plan(cases, pair, design)]
-    return run(
+    return runner.run(
         stages,
         _Measure(config, setup, design),
         manifest=manifest,
         claims=[*Claims(design, config, "accuracy", _KINDS, seen_split=True), *_are_trained()],
         schema=arms.SCHEMA,
         layout=layout,
-        out=out,
-        workers=workers,
     )
 
 

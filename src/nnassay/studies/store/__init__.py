@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from nnassay._errors import InputError
-from nnassay.runs import Result, RunFolder, check_workers
+from nnassay.assays._runner import Runner
+from nnassay.runs import Result
 from nnassay.studies.store._claims import CLAIMS
 from nnassay.studies.store._config import SIZES, StoreConfig
 from nnassay.studies.store._corpus import FromFile, Generated
@@ -18,14 +19,13 @@ def run(
 ) -> Result:
     """Nothing is downloaded at any size. The setting `corpus` names a text to pretrain on."""
     config = StoreConfig.of(SIZES[size] | settings)
-    check_workers(workers)
     if config.context < LONGEST_STORY:
         raise InputError(
             f"A story has up to {LONGEST_STORY} tokens, which is too long for a context of "
             f"{config.context}. Raise the setting context."
         )
-    RunFolder(out).check_usable()
+    runner = Runner(out, workers)
     corpus = FromFile.read(config.corpus, config.context) if config.corpus else Generated()
     from nnassay.studies.store._study import run_study
 
-    return run_study(config, corpus, out=out, workers=workers)
+    return run_study(config, corpus, runner)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from nnassay.assays._settings import Settings
+from nnassay.assays._settings import Settings, Several
 
 
 class StoreConfig(Settings):
@@ -24,7 +24,7 @@ class StoreConfig(Settings):
     pretrain_rate: float = Field(2e-3, gt=0)
     tune_steps: int = Field(300, ge=1)
     tune_rate: float = Field(1e-3, gt=0)
-    strengths: tuple[Annotated[float, Field(gt=0)], ...] = (1, 2, 4, 8)
+    strengths: Several[Annotated[float, Field(gt=0)]] = (1, 2, 4, 8)
     stories: int = Field(200, ge=10, le=100_000)
 
 

@@ -1,6 +1,5 @@
 """The study's jobs: pretrain each seed, then fine-tune each variant and put it to the assay."""
 
-import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,10 +9,11 @@ from typing import Any
 import torch
 
 from nnassay._seeds import derive_seed
+from nnassay.assays._runner import Runner
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance import reliance
 from nnassay.evidence import schema
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, run, slug
+from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, slug
 from nnassay.sites import SharesCores, preserved, usable_device
 from nnassay.studies.store import _probes as probes
 from nnassay.studies.store._claims import PRIOR, arm_name, claims
@@ -59,9 +59,7 @@ class _Measure(SharesCores):
         return lambda: [text(rng) for _ in range(self.config.batch_size)]
 
 
-def run_study(
-    config: StoreConfig, corpus: Corpus, *, out: str | os.PathLike[str], workers: int
-) -> Result:
+def run_study(config: StoreConfig, corpus: Corpus, runner: Runner) -> Result:
     config = config.model_copy(update={"device": usable_device(config.device)})
     manifest = Manifest(
         assay="store",
@@ -69,15 +67,13 @@ def run_study(
         hashes={"corpus": corpus.digest},
         details={"vocabulary": corpus.vocabulary},
     )
-    return run(
+    return runner.run(
         _plan(config),
         _Measure(config, corpus),
         manifest=manifest,
         claims=claims(),
         schema=_SCHEMA,
         layout=layout,
-        out=out,
-        workers=workers,
     )
 
 

@@ -16,7 +16,9 @@ from nnassay.assays.graft.activations._grafts import shuffled
 from nnassay.assays.graft.activations._items import items_of
 from nnassay.assays.graft.activations._network import Network
 from nnassay.assays.graft.activations._replay import Replay
-from nnassay.assays.graft.maps import KINDS, Paired, States, Streamed
+from nnassay.assays.graft.maps import fit_map
+from nnassay.assays.graft.maps._rows import Paired, States
+from nnassay.assays.graft.maps._streamed import Streamed
 
 
 @given(st.lists(st.integers(1, 59), unique=True, max_size=6), st.sampled_from([0, 1e6]))
@@ -29,8 +31,8 @@ def test_any_batching_gives_the_maps_of_the_held_rows(cuts, offset):
         halves[i % 2].add(x[rows] + offset, y[rows])
     halves[0].merge(halves[1])
     for kind in ("ridge", "procrustes", "cca"):
-        expected = KINDS[kind](Paired(States(x), States(y)))(x)
-        np.testing.assert_allclose(KINDS[kind](halves[0])(x + offset), expected, atol=1e-7)
+        expected = fit_map(kind, Paired(States(x), States(y)))(x)
+        np.testing.assert_allclose(fit_map(kind, halves[0])(x + offset), expected, atol=1e-7)
 
 
 def live_bytes():

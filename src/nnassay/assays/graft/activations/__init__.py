@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from nnassay.assays._runner import Runner
 from nnassay.assays.graft.activations._config import ActivationsConfig
-from nnassay.runs import Result, RunFolder, check_workers
+from nnassay.runs import Result
 
 if TYPE_CHECKING:
     from torch import nn
@@ -62,10 +63,8 @@ def graft_activations(
             cannot serve. An arm that cannot run is left out, and the notes say why.
     """
     config = ActivationsConfig.of(settings)
-    check_workers(workers)
-    if out is not None:
-        RunFolder(out).check_usable()
+    runner = Runner(out, workers, progress)
     from nnassay.assays.graft.activations._assay import Given, run_pair
 
     given = Given(donor, recipient, unrelated, site, target, control, task_free, metric, seen)
-    return run_pair(given, config, out=out, workers=workers, progress=progress)
+    return run_pair(given, config, runner)

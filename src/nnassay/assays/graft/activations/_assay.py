@@ -1,7 +1,6 @@
 """Puts a graft of one donor into one recipient together."""
 
 import copy
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 
 from nnassay._errors import InputError
 from nnassay._seeds import digest
+from nnassay.assays._runner import Runner
 from nnassay.assays.graft.activations._arms import SCHEMA, Design
 from nnassay.assays.graft.activations._claims import MATCHED, Claims
 from nnassay.assays.graft.activations._config import ActivationsConfig
@@ -21,7 +21,7 @@ from nnassay.assays.graft.activations._plan import JOBS, Case, plan
 from nnassay.assays.graft.activations._scoring import Metric
 from nnassay.assays.graft.activations._strata import Seen, strata_of
 from nnassay.assays.graft.activations._survey import survey
-from nnassay.runs import Job, Needs, Output, Result, run
+from nnassay.runs import Job, Needs, Output, Result
 from nnassay.sites import SharesCores, Site, preserved, tensors_hash, unwrap, usable_device
 
 _CASE = Case(DONOR, RECIPIENT, kind="donor → recipient")
@@ -56,10 +56,7 @@ class _Measure(SharesCores):
 def run_pair(
     given: Given,
     config: ActivationsConfig,
-    *,
-    out: str | os.PathLike[str] | None,
-    workers: int,
-    progress: bool,
+    runner: Runner,
 ) -> Result:
     roles = {DONOR: given.donor, RECIPIENT: given.recipient}
     roles |= {} if given.unrelated is None else {UNRELATED: given.unrelated}
@@ -80,16 +77,13 @@ def run_pair(
     claims = Claims(
         design, config, setup.metric.name, {_CASE.kind: MATCHED}, given.seen is not None
     )
-    return run(
+    return runner.run(
         stages,
         _Measure(models, setup, design),
         manifest=manifest,
         claims=list(claims),
         schema=SCHEMA,
         layout=layout,
-        out=out,
-        workers=workers,
-        show_progress=progress,
     )
 
 

@@ -1,10 +1,10 @@
 """The settings of a graft of activations."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from nnassay.assays._settings import Settings
+from nnassay.assays._settings import ModelSettings, Several
 from nnassay.assays.graft.activations._arms import TREATMENTS
 from nnassay.verdicts import MIN_DRAWS
 
@@ -12,13 +12,10 @@ _NAMES = tuple(arm.name for arm in TREATMENTS)
 _Strength = Annotated[float, Field(ge=0)]
 
 
-class ActivationsConfig(Settings):
+class ActivationsConfig(ModelSettings):
     """The manual's page on grafts of activations says what each one does."""
 
-    seed: int = Field(0, ge=0, lt=2**63)
-    device: str | None = None
-    dtype: Literal["float64", "float32", "bfloat16", "float16"] | None = None
-    treatments: tuple[str, ...] = _NAMES
+    treatments: Several[str] = _NAMES
     strength: float = Field(1.0, gt=0)
     margin: float = Field(0.1, ge=0)
     retain_margin: float = Field(0.05, ge=0)
@@ -28,10 +25,10 @@ class ActivationsConfig(Settings):
     weights_block: str | None = None
     weights_mlp: str | None = None
     ablate: str | None = None
-    skip: tuple[str, ...] = ()
-    strengths: tuple[_Strength, ...] = Field((0, 0.25, 0.5, 0.75, 1, 1.5, 2), min_length=1)
-    donor_layers: tuple[str, ...] = ()
-    recipient_layers: tuple[str, ...] = ()
+    skip: Several[str] = ()
+    strengths: Several[_Strength] = Field((0, 0.25, 0.5, 0.75, 1, 1.5, 2), min_length=1)
+    donor_layers: Several[str] = ()
+    recipient_layers: Several[str] = ()
     adapter_width: int = Field(64, ge=1, le=65_536)
     adapter_steps: int = Field(400, ge=1)
     adapter_items: int = Field(1024, ge=1)
@@ -39,18 +36,6 @@ class ActivationsConfig(Settings):
     max_test: int = Field(500, ge=2, le=10_000)
     batch_size: int = Field(64, ge=1)
     fast: bool = True
-
-    @field_validator(
-        "treatments", "skip", "strengths", "donor_layers", "recipient_layers", mode="before"
-    )
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str | int | float) else given
-
-    @field_validator("skip", "strengths", "donor_layers", "recipient_layers")
-    @classmethod
-    def _each_once(cls, given: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(dict.fromkeys(given))
 
     @field_validator("treatments")
     @classmethod

@@ -18,7 +18,8 @@ from nnassay.assays.graft.activations._arms import Design
 from nnassay.assays.graft.activations._items import Items
 from nnassay.assays.graft.activations._network import Network, Tap
 from nnassay.assays.graft.activations._pair import Pair
-from nnassay.assays.graft.maps import KINDS, Streamed
+from nnassay.assays.graft.maps import fit_map
+from nnassay.assays.graft.maps._streamed import Streamed
 from nnassay.runs import Artifact, Job, Needs, Output
 
 Link = tuple[Network, Tap, Tap]
@@ -95,7 +96,7 @@ def check_positions(donor: Network, theirs: Sequence[int], ours: Sequence[int]) 
 
 
 def map_arrays(name: str, kind: str, moments: Streamed) -> dict[str, Tensor]:
-    fitted = KINDS[kind](moments)
+    fitted = fit_map(kind, moments)
     return {
         f"{name}/weight": fitted.weight,
         f"{name}/donor_mean": fitted.source_mean,

@@ -1,21 +1,19 @@
-"""Maps from a donor's states to a recipient's. To add one, write a file and list it in `KINDS`."""
+"""Maps from a donor's states to a recipient's.
 
-from collections.abc import Callable
+To add one, write the function `NAME(moments)` in a file `_NAME.py`, and list the name in `KINDS`.
+"""
 
-from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._cca import cca
-from nnassay.assays.graft.maps._identity import identity
-from nnassay.assays.graft.maps._moments import Moments, Spread
-from nnassay.assays.graft.maps._procrustes import procrustes
-from nnassay.assays.graft.maps._ridge import ridge
-from nnassay.assays.graft.maps._rows import Paired, States
-from nnassay.assays.graft.maps._streamed import Streamed
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-KINDS: dict[str, Callable[[Moments], AffineMap]] = {
-    "ridge": ridge,
-    "procrustes": procrustes,
-    "cca": cca,
-    "identity": identity,
-}
+if TYPE_CHECKING:
+    from nnassay.assays.graft.maps._affine import AffineMap
+    from nnassay.assays.graft.maps._moments import Moments
 
-__all__ = ["KINDS", "AffineMap", "Moments", "Paired", "Spread", "States", "Streamed"]
+KINDS = ("ridge", "procrustes", "cca", "identity")
+"""The search tries the first before the others."""
+
+
+def fit_map(kind: str, moments: "Moments") -> "AffineMap":
+    """A map's file loads on first use, so that the settings can check a name without torch."""
+    return getattr(import_module(f"{__name__}._{kind}"), kind)(moments)
