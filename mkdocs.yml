@@ -14,6 +14,7 @@ theme:
     - content.code.copy
     - navigation.footer
     - navigation.sections
+extra_css: [manual.css]
 
 nav:
   - Start: index.md
@@ -67,6 +68,7 @@ plugins:
             # Tables of arguments are too wide for a phone.
             docstring_section_style: list
             heading_level: 3
+            line_length: 80
             members_order: source
             separate_signature: true
             show_bases: false
