@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import nnassay
 from nnassay._errors import RunError
+from nnassay.report import _drawing
 from nnassay.runs import Job, RunFolder
 
 RESULT = nnassay.compare(tables.two_arms(([1, 2, 4], [0, 0, 1]), ("seed",)))
@@ -26,9 +27,8 @@ RESULT = nnassay.compare(tables.two_arms(([1, 2, 4], [0, 0, 1]), ("seed",)))
 def no_drawing():
     """Figures would take nine tenths of the time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "nnassay.report._drawing.draw", lambda _, formats: [b"a" * 200] * len(formats)
-        )
+        drawn = _drawing.Drawn(dict.fromkeys(("pdf", "png"), b"a" * 200))
+        patch.setattr(_drawing, "draw", lambda *_: drawn)
         yield
 
 

@@ -17,6 +17,7 @@ from nnassay.cli import (
     _study,
 )
 from nnassay.cli._executor import with_executor
+from nnassay.cli._recorded import RecordedCommand
 
 _INTERRUPTED = 130
 _KEPT = "Finished jobs are kept, and the same command resumes."
@@ -38,7 +39,7 @@ for _command in (
     with_executor(_study.study),
     _report.report,
 ):
-    app.command()(_command)
+    app.command(cls=RecordedCommand)(_command)
 
 
 def _show_version(asked: bool) -> None:

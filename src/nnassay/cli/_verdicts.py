@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from nnassay.runs import Result
 
 _COLOURS = {"supported": "green", "refuted": "red", "inconclusive": "yellow", "invalid": "magenta"}
+_STYLES = {
+    r"^(?!note)[\w-]+:( [a-z][\w-]*)?": "bold",
+    **{rf"^{word}(?=:)|(?<=[:,;] )\d+ {word}\b": colour for word, colour in _COLOURS.items()},
+    r"^note: .*": "dim",
+}
 
 
 def check_required(required: list[str] | None, claims: Collection[str]) -> None:
@@ -28,15 +33,14 @@ def conclude(result: "Result", folder: Path, required: list[str] | None) -> None
 
     console = Console(highlight=False)
     wraps = console.is_terminal
-    for finding in result.findings:
-        word = str(finding.verdict or "estimate")
-        colour = f"bold {_COLOURS.get(word, 'default')}"
-        head = Text.assemble((word, colour), ": ", (finding.claim, "bold"), f" ({finding.subject})")
-        console.print(head, soft_wrap=True)
-        reason = Padding(Text(finding.reason), (0, 2), expand=False)
-        console.print(reason if wraps else Text(f"  {finding.reason}"), soft_wrap=not wraps)
-    for note in result.notes:
-        console.print(Text(f"note: {note}", "dim"), soft_wrap=True)
+    for line in str(result).split("\n"):
+        text = Text(line.removeprefix("  ") if wraps else line)
+        if line.startswith("  ") and wraps:
+            console.print(Padding(text, (0, 2), expand=False))
+            continue
+        for pattern, style in _STYLES.items():
+            text.highlight_regex(pattern, style)
+        console.print(text, soft_wrap=True)
     console.print(Text(f"Report: {folder / 'report.html'}"), soft_wrap=True)
     if any(f.claim in (required or ()) and f.verdict != "supported" for f in result.findings):
         raise typer.Exit(1)

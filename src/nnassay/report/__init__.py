@@ -7,7 +7,10 @@ from nnassay.report._heat import Heat
 from nnassay.report._html import html
 from nnassay.report._intervals import Intervals
 from nnassay.report._page import Figure, Page, Table, paged
+from nnassay.report._prose import counted, listed
+from nnassay.report._rerun import Rerun, Yours, python_call, settings_in, shell_command
 from nnassay.report._style import COLOURS, MARKERS, SHADES, SHAPES, VERDICT_COLOURS, wrapped
+from nnassay.report._summary import plain_text
 
 __all__ = [
     "COLOURS",
@@ -21,9 +24,17 @@ __all__ = [
     "Heat",
     "Intervals",
     "Page",
+    "Rerun",
     "Table",
+    "Yours",
+    "counted",
     "html",
+    "listed",
     "paged",
+    "plain_text",
+    "python_call",
     "report_files",
+    "settings_in",
+    "shell_command",
     "wrapped",
 ]

@@ -2,9 +2,11 @@
 
 import io
 import re
+import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nnassay.report._fonts import FONT, fonts_for
 from nnassay.report._page import Figure
 from nnassay.report._style import wrapped
 
@@ -17,6 +19,7 @@ DPI = 200
 _UNNAMED = re.compile(r"|_nolegend_|_(child|container)\d+")
 
 _STYLE: dict[Any, Any] = {
+    "font.family": FONT,
     "font.size": 8,
     "axes.titlesize": 8,
     "axes.labelsize": 8,
@@ -39,15 +42,43 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+class Drawn(NamedTuple):
+    """A figure's file in each format, and the characters that no font could draw."""
+
+    files: dict[str, bytes]
+    lacking: str = ""
+
+
 def columns(figure: Figure) -> int:
     """One column of a paper for up to three panels, and the page's width for more."""
     return 1 if len(figure.panels) <= 3 else 2
 
 
-def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
-    """The figure's file in each format. The same rows give the same bytes."""
-    import matplotlib.figure
+def draw(figure: Figure, formats: Sequence[str]) -> Drawn:
+    """The same rows give the same bytes."""
     import matplotlib.style
+    import matplotlib.text
+
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The report names such characters once, where matplotlib would warn of each in each file.
+        warnings.filterwarnings("ignore", r"Glyph \d+ .*missing|Matplotlib currently does not")
+        canvas = _laid_out(figure)
+        texts = canvas.findobj(matplotlib.text.Text)
+        fallbacks, lacking = fonts_for("".join(each.get_text() for each in texts))
+        if fallbacks:
+            matplotlib.rcParams["font.family"] = [FONT, *fallbacks]
+            canvas = _laid_out(figure)
+        files = {}
+        for form in formats:
+            buffer = io.BytesIO()
+            undated = {"CreationDate": None} if form == "pdf" else None
+            canvas.savefig(buffer, format=form, dpi=DPI, metadata=undated)
+            files[form] = buffer.getvalue()
+    return Drawn(files, lacking)
+
+
+def _laid_out(figure: Figure) -> "Canvas":
+    import matplotlib.figure
 
     across = columns(figure)
     lines = [figure.panels[i : i + across] for i in range(0, len(figure.panels), across)]
@@ -57,25 +88,18 @@ def draw(figure: Figure, formats: Sequence[str]) -> list[bytes]:
     ]
     title_height = 0.14 * (1 + max(title.count("\n") for title in titles))
     size = (COLUMN_INCHES * across, sum(heights) + title_height * len(lines) + 0.35)
-    with matplotlib.style.context(["default", _STYLE]):
-        canvas = matplotlib.figure.Figure(size, layout="constrained")
-        grid = canvas.add_gridspec(len(lines), across, height_ratios=heights)
-        legend: dict[str, Any] = {}
-        for i, (panel, title) in enumerate(zip(figure.panels, titles, strict=True)):
-            axes = canvas.add_subplot(grid[i])
-            panel.draw(axes)
-            _spell_out_powers(axes)
-            axes.set_title(title)
-            legend |= _labelled(axes)
-        if legend:
-            _add_legend(canvas, legend, across)
-        files = []
-        for form in formats:
-            buffer = io.BytesIO()
-            undated = {"CreationDate": None} if form == "pdf" else None
-            canvas.savefig(buffer, format=form, dpi=DPI, metadata=undated)
-            files.append(buffer.getvalue())
-    return files
+    canvas = matplotlib.figure.Figure(size, layout="constrained")
+    grid = canvas.add_gridspec(len(lines), across, height_ratios=heights)
+    legend: dict[str, Any] = {}
+    for i, (panel, title) in enumerate(zip(figure.panels, titles, strict=True)):
+        axes = canvas.add_subplot(grid[i])
+        panel.draw(axes)
+        _spell_out_powers(axes)
+        axes.set_title(title)
+        legend |= _labelled(axes)
+    if legend:
+        _add_legend(canvas, legend, across)
+    return canvas
 
 
 def _labelled(axes: "Axes") -> dict[str, Any]:

@@ -16,9 +16,9 @@ def report_files(
     for table in [_tables.findings_table(judgement), *page.tables]:
         yield f"tables/{table.name}.csv", _tables.csv(table).encode()
         yield f"tables/{table.name}.tex", _tables.latex(table).encode()
-    images = {}
+    drawn = []
     for figure in page.figures:
-        pdf, images[figure.name] = _drawing.draw(figure, ["pdf", "png"])
-        yield f"figures/{figure.name}.pdf", pdf
-        yield f"figures/{figure.name}.png", images[figure.name]
-    yield "report.html", html(page, judgement, manifest, images=images).encode()
+        drawn.append(_drawing.draw(figure, ["pdf", "png"]))
+        for form, content in drawn[-1].files.items():
+            yield f"figures/{figure.name}.{form}", content
+    yield "report.html", html(page, judgement, manifest, drawn=drawn).encode()

@@ -2,16 +2,21 @@
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 
-from nnassay.report import _drawing, _tables
+from nnassay.report import _drawing, _summary, _tables
+from nnassay.report._methods import methods
 from nnassay.report._page import Page
+from nnassay.report._rerun import shell_command
 from nnassay.verdicts import Judgement
 
 _MOST_ROWS = 500
+_FIRST_NOTES = 6
+# No element has this id. It makes each of the report's rules outweigh those of a notebook.
+_ROOT = ":is(.nnassay, #nnassay)"
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("nnassay.report", "."),
@@ -27,24 +32,30 @@ def html(
     judgement: Judgement,
     manifest: Mapping[str, Any],
     *,
-    images: Mapping[str, bytes] | None = None,
+    drawn: Sequence[_drawing.Drawn] | None = None,
     embedded: bool = False,
 ) -> str:
     """The report.
 
     Args:
-        images: Each figure's PNG, where it has been drawn already.
+        drawn: The figures, where they have been drawn already.
         embedded: Whether it goes inside another page, such as a notebook.
     """
-    images = images or {each.name: _drawing.draw(each, ["png"])[0] for each in page.figures}
+    drawn = drawn or [_drawing.draw(each, ["png"]) for each in page.figures]
     figures = [
-        (figure, base64.b64encode(images[figure.name]).decode(), _drawing.columns(figure))
-        for figure in page.figures
+        (figure, base64.b64encode(own.files["png"]).decode(), _drawing.columns(figure), own.lacking)
+        for figure, own in zip(page.figures, drawn, strict=True)
     ]
     return _TEMPLATES.get_template("report.html.jinja").render(
+        root=_ROOT,
         page=page,
-        findings=judgement.findings,
+        groups=_summary.groups(page, judgement),
+        few=len(judgement.findings) <= _summary.FEW,
+        notes=page.notes,
+        first_notes=_FIRST_NOTES,
         figures=figures,
+        methods=methods(page, judgement, manifest),
+        rerun=shell_command(**manifest["command"]) if manifest["command"] else page.rerun,
         tables=[(table, _tables.cells(table)) for table in page.tables],
         most_rows=_MOST_ROWS,
         settings={k: json.dumps(v, ensure_ascii=False) for k, v in manifest["config"].items()},

@@ -1,10 +1,12 @@
 """What an assay puts in its report, as data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import pandas as pd
+
+from nnassay.report._rerun import Rerun
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,13 +51,24 @@ class Table:
 
 @dataclass(frozen=True)
 class Page:
-    """All of a report but its verdicts."""
+    """All of a report but its verdicts.
+
+    Attributes:
+        method: What was measured, on what, against which controls and by which margins. The report
+            adds the intervals, the rule for a verdict, the correction and the versions.
+        claims: What each claim says, in a plain sentence, by its name.
+        rerun: How to make the run again, where the manifest holds no command.
+        packages: Those that the measuring rests on, beside NumPy and SciPy.
+    """
 
     title: str
     method: str
     notes: list[str] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    claims: Mapping[str, str] = field(default_factory=dict)
+    rerun: Rerun | None = None
+    packages: tuple[str, ...] = ("torch",)
 
 
 def paged(name: str, caption: str, panels: Sequence[Panel]) -> list[Figure]:

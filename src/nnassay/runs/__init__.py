@@ -1,5 +1,6 @@
 """The run folder, the jobs that fill it, and the result that comes out of it."""
 
+from nnassay.runs._command import Command, recording
 from nnassay.runs._execute import check_workers, runs_elsewhere
 from nnassay.runs._folder import RunFolder
 from nnassay.runs._job import Artifact, Checkpoint, Job, Measure, Needs, Output, Stage, slug
@@ -12,6 +13,7 @@ from nnassay.runs.workers import folder_here, on_ray
 __all__ = [
     "Artifact",
     "Checkpoint",
+    "Command",
     "Job",
     "Layout",
     "Manifest",
@@ -26,6 +28,7 @@ __all__ = [
     "on_ray",
     "progress",
     "read_result",
+    "recording",
     "run",
     "runs_elsewhere",
     "slug",

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 
 from nnassay._errors import InputError
 from nnassay.evidence import to_table
+from nnassay.runs._command import command_for
 from nnassay.runs._files import cannot_write, write_whole
 from nnassay.runs._job import Artifact, Checkpoint, Job, Output
 from nnassay.runs._manifest import FORMAT, Manifest
@@ -80,7 +81,8 @@ class RunFolder:
         with self.locked():
             self.check_usable(manifest)
             if not (self.path / "manifest.json").exists():
-                self._write_manifest(manifest, finished=False)
+                command = command_for(self.path) or manifest.command
+                self._write_manifest(manifest, finished=False, command=command)
             if not (self.path / "claims.json").exists():
                 stored = [claim.model_dump(mode="json") for claim in claims]
                 self.write_json("claims.json", {"format": FORMAT, "claims": stored})
@@ -164,7 +166,8 @@ class RunFolder:
         write_whole(self.path / name, fill)
 
     def _write_manifest(self, manifest: Manifest, **changes: Any) -> None:
-        self.write_json("manifest.json", manifest.model_dump(mode="json") | changes)
+        changed = manifest.model_copy(update=changes)
+        self.write_json("manifest.json", changed.model_dump(mode="json"))
 
     def _evidence_files(self) -> list[Path]:
         return sorted((self.path / "evidence").glob("[!.]*.parquet"))

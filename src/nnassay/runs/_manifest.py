@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from nnassay.runs._command import Command
+
 FORMAT = 1
 
 _PACKAGES = ("nnassay", "torch", "transformers", "numpy", "scipy", "pandas")
@@ -30,6 +32,7 @@ class Manifest(BaseModel):
         hashes: Of the weights, tokenizers and data.
         details: Facts about the inputs that the report shows, such as the splits' sizes.
         notes: What the user should know of how the inputs were read.
+        command: What started the run, if a command did. It takes no part in resuming.
         finished: Whether every job has run.
         evidence: The files in `evidence/` when it finished. Early runs did not list them.
     """
@@ -43,6 +46,7 @@ class Manifest(BaseModel):
     details: dict[str, Any] = {}
     notes: list[str] = []
     versions: dict[str, str] = Field(default_factory=_versions)
+    command: Command | None = None
     finished: bool = False
     evidence: list[str] = []
 

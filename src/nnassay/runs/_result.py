@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from nnassay._errors import InputError
-from nnassay.report import Page, html, report_files
+from nnassay.report import Page, html, plain_text, report_files
 from nnassay.runs._folder import RunFolder
 from nnassay.runs._manifest import FORMAT, Manifest
 from nnassay.verdicts import Claim, Finding, Judgement, Verdict, judge
@@ -72,7 +72,7 @@ class Result:
         return folder.path
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.findings), *(f"note: {note}" for note in self.notes)])
+        return plain_text(self._page, self._judgement)
 
     __repr__ = __str__
 
@@ -88,7 +88,9 @@ class Result:
         folder.write_json(
             "findings.json", {"format": FORMAT, "assay": self._manifest.assay, "findings": findings}
         )
-        for name, content in report_files(self._page, self._judgement, self._manifest.model_dump()):
+        # The folder's own record, which has the command that first wrote it.
+        manifest = folder.manifest().model_dump()
+        for name, content in report_files(self._page, self._judgement, manifest):
             folder.write_bytes(name, content)
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from nnassay.assays.audit._figures import figures
 from nnassay.assays.audit._levels import LAYER_METRICS, Levels
 from nnassay.assays.audit._rows import Subject
+from nnassay.assays.audit._wording import MEANINGS, method, rerun
 from nnassay.report import Page, Table
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement, matching
@@ -23,10 +24,11 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         if "rules" in config
         else f"Were the blocks of this {config['model']} trained soundly?"
     )
-    origin = _training(manifest) if "rules" in config else _model(config)
     return Page(
         title=question,
-        method=f"{origin} {_method(manifest)}",
+        method=method(manifest, levels.subjects),
+        claims=MEANINGS,
+        rerun=rerun(manifest, levels),
         notes=[*manifest.notes, *_crossings(levels, config), *_cautions(levels, manifest)],
         figures=list(figures(levels, config)),
         tables=list(_tables(levels)),
@@ -89,44 +91,3 @@ def _cautions(levels: Levels, manifest: Manifest) -> Iterator[str]:
     examples = manifest.details["examples"]
     sizes = f" Its threshold was set on groups of 128 examples, not {max(examples // 10, 1)}."
     yield "no-drift is advisory: collapsed runs pass it." + sizes * (examples != _DRIFT_EXAMPLES)
-
-
-def _training(manifest: Manifest) -> str:
-    config, details = manifest.config, manifest.details
-    networks = "; ".join(
-        f"{each['network']}: "
-        + ", ".join(f"{name} {value}" for name, value in each.items() if name != "network")
-        for each in details["networks"]
-    )
-    return (
-        f"Each rule, and its twin with blocks frozen at initialization, was trained from "
-        f"{config['seeds']} seed(s) on {details['train']:,} examples of {details['data']}"
-        f"{', cropped and flipped at random' * config['augment']} ({networks}; AdamW with weight "
-        f"decay {config['weight_decay']:g}, a cosine schedule and batches of "
-        f"{config['batch_size']}). Rules share each seed's first weights and batches. Accuracy is "
-        f"on {details['test']:,} held-out examples."
-    )
-
-
-def _model(config: Mapping[str, Any]) -> str:
-    blocks = config["blocks"]
-    return (
-        f"The model was measured in evaluation mode, at its {len(blocks)} blocks from "
-        f"'{blocks[0]}' to '{blocks[-1]}'. The findings hold for this checkpoint only."
-    )
-
-
-def _method(manifest: Manifest) -> str:
-    config = manifest.config
-    return (
-        f"On {manifest.details['examples']:,} examples in up to 10 groups, growth is the largest "
-        "ratio of a block's median output norm to its median input norm, and must be below "
-        f"{config['max_growth']:g}. The reference gradient is the mean norm of each example's "
-        "gradient at the last state, divided by 128, and must be above "
-        f"{config['min_gradient']:g}. Drift is the mean cosine between the groups' mean gradients "
-        f"at the middle state, and should be below {config['max_drift']:g}. Depth is useful when "
-        f"accuracy exceeds the frozen twin's by {config['margin']:g}. A layer's credit is aligned "
-        f"when its cosine with the gradient beats {config['draws']} fresh random feedback "
-        "matrices. Each verdict rests on a 95% interval over the seeds and the examples, with "
-        "Holm's correction across rules."
-    )

@@ -4,6 +4,7 @@ import pandas as pd
 
 from nnassay.assays.forecast._arms import TITLES, TRUTH
 from nnassay.assays.forecast._panels import Diagonal, Whiskers, greys
+from nnassay.assays.forecast._wording import MEANINGS, call_of_calibration, method_of_calibration
 from nnassay.report import COLOURS, SHADES, Figure, Page, Table, paged
 from nnassay.runs import Manifest
 from nnassay.verdicts import Claim, Finding, Judgement, matching, standard_errors_by
@@ -16,30 +17,13 @@ _MOST_SERIES = 12
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
     return Page(
         title="How good are these forecasts?",
-        method=method(judgement),
+        method=method_of_calibration(judgement),
+        claims=MEANINGS,
+        rerun=call_of_calibration(manifest.config),
+        packages=(),
         notes=manifest.notes,
         figures=figures(judgement),
         tables=[metrics_table(judgement)],
-    )
-
-
-def method(judgement: Judgement) -> str:
-    claim = next(iter(_predictors(judgement).values()))
-    assert claim.agreement is not None
-    clusters = "initializations" if claim.units == ("seed",) else "feedback draws"
-    interval = (
-        f"a percentile bootstrap ({claim.agreement.resamples:,} resamples, seed "
-        f"{claim.agreement.seed}), which is too short where a cell has few {clusters}"
-        if claim.agreement.resamples
-        else "the stratified jackknife with Satterthwaite's degrees of freedom, on the log scale "
-        "for errors and on Fisher's z for correlations"
-    )
-    return (
-        "Each predictor was set against the measured gaps by its mean absolute error (MAE), that "
-        "error over the size of the mean gap, and Pearson's correlation, pooled and within cells. "
-        f"Cells of depth and width are fixed, and the {clusters} in each are the clusters. The 95% "
-        f"intervals are from {interval}. A predictor beats the baseline when the jackknife puts "
-        "the ratio of their MAEs below 1, after Holm's correction over the predictors."
     )
 
 

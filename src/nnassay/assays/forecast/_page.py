@@ -7,6 +7,7 @@ import pandas as pd
 
 from nnassay.assays.forecast import _calibration_page as calibration
 from nnassay.assays.forecast._arms import LOOKAHEAD, TITLES, TRUTH, VELOCITY
+from nnassay.assays.forecast._wording import MEANINGS, call_of_forecast, method_of_forecast
 from nnassay.report import Curves, Figure, Page, Table, paged
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement, estimate_by, matching
@@ -24,27 +25,12 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     ]
     return Page(
         title=f"How much loss will {rule} cost against backprop?",
-        method=_method(config) + (f" {calibration.method(judgement)}" if measured else ""),
+        method=method_of_forecast(config, judgement),
+        claims=MEANINGS,
+        rerun=call_of_forecast(config),
         notes=[*manifest.notes, *_notes(runs, config["steps"])],
         figures=[*(calibration.figures(judgement) if measured else ()), *_curves(evidence, config)],
         tables=[calibration.metrics_table(judgement), *tables] if measured else tables,
-    )
-
-
-def _method(config: Mapping[str, Any]) -> str:
-    rule, relative = config["rule"].upper(), config["relative_rate"]
-    rate = (
-        config["rate"] or f"{relative:g} n over the largest eigenvalue of its first tangent kernel"
-    )
-    return (
-        f"Each of {config['inits']} initialization(s) of each network was trained by backprop and "
-        f"by {rule} with {config['draws']} feedback draw(s), for {config['observed']} full-batch "
-        f"steps on the squared loss of n = {config['examples']:,} examples, at a rate of {rate}. "
-        f"Each residual was then rolled out to step {config['steps']} under the rule's linearized "
-        f"operator, and the gap is {rule}'s predicted loss minus backprop's. A run's horizon ends "
-        "where a rollout turns upward, or where the look-ahead's correction to relinearization is "
-        "no longer small. A mean forecast is valid when most of its runs reach the last step. Its "
-        "interval covers the spread between runs, and not the predictor's own error."
     )
 
 

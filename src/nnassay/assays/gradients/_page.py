@@ -1,11 +1,23 @@
 """The report of a gradient check."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nnassay.report import VERDICT_COLOURS, Figure, Page, Table, wrapped
+from nnassay.assays.gradients._claims import CLAIM
+from nnassay.report import (
+    VERDICT_COLOURS,
+    Figure,
+    Page,
+    Table,
+    Yours,
+    counted,
+    listed,
+    python_call,
+    wrapped,
+)
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement
 
@@ -68,17 +80,33 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         columns = ["tensor", "entry", "autograd", "true", "operation", "source", "cause"]
         tables.insert(0, Table("faults", "Where each wrong gradient went wrong.", faults[columns]))
     config = manifest.config
-    cast = f", under autocast to {config['autocast']}," if config["autocast"] else ""
     return Page(
         title=f"Is the gradient of {config['function']} the true one?",
-        method=(
-            f"Autograd's gradient in {' and '.join(config['dtypes'])}{cast} was compared with that "
-            "of a more precise run in lock step, which shared its random draws and branches. That "
-            "gradient was compared with central differences in float64. Several outputs were "
-            "summed with fixed random weights. A gradient must keep half of the digits that "
-            "ordinary rounding would leave. A finding holds at the given inputs and weights only."
+        method=_method(config, len(rows)),
+        claims={CLAIM: "Autograd's gradient is the true one, at the precision in use."},
+        rerun=python_call(
+            "check_gradients",
+            Yours("fn", config["function"]),
+            Yours("inputs"),
+            autocast=config["autocast"],
+            seed=config["seed"],
         ),
         notes=manifest.notes,
         figures=[Figure("errors", caption, [_Errors(drawn)])] if len(drawn) else [],
         tables=tables,
+    )
+
+
+def _method(config: Mapping[str, Any], tensors: int) -> str:
+    cast = f" under autocast to {config['autocast']}" if config["autocast"] else ""
+    return (
+        f"We checked autograd's gradient of {config['function']} in {listed(config['dtypes'])}"
+        f"{cast}, for {counted(tensors, 'tensor')}: each floating-point input and trainable "
+        "parameter. Outputs other than a loss were summed with fixed random weights. The gradient "
+        "was compared with that of a float64 run in lock step, which shared its random draws and "
+        "branches (where the run was itself in float64, the twin's last bits were disturbed). That "
+        "reference was compared with central differences in float64. A gradient was supported if "
+        "its relative error was within the tolerance, which asks for half of the digits that "
+        "ordinary rounding would leave. The check is not statistical, so it has no interval and no "
+        "correction, and a finding holds at the given inputs and weights only."
     )

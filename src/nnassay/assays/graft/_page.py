@@ -4,6 +4,7 @@ import pandas as pd
 
 from nnassay.assays.graft import _arms as arms
 from nnassay.assays.graft._figures import CASE, figures
+from nnassay.assays.graft._wording import MEANINGS, method, rerun
 from nnassay.report import Page, Table
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement, matching
@@ -35,7 +36,10 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     pair = f"{config['donor'][0]} to {config['recipient'][0]}" if one_pair else "model to model"
     return Page(
         title=f"Does a task vector carry over from {pair}?",
-        method=_method(manifest),
+        method=method(manifest),
+        claims=MEANINGS,
+        rerun=rerun(config),
+        packages=("torch", "transformers"),
         notes=[*manifest.notes, *_fallbacks(evidence)],
         figures=figures(levels, contrasts, choices, evidence, config["margin"]),
         tables=[
@@ -80,19 +84,3 @@ def _fallbacks(evidence: pd.DataFrame) -> list[str]:
         f"{model} ran on plain hooks, which are slower, and not on the fast path: {why}."
         for model, why in dict(zip(models, checks["note"], strict=True)).items()
     ]
-
-
-def _method(manifest: Manifest) -> str:
-    config = manifest.config
-    return (
-        "A task vector is the mean last-token state at a block's output over "
-        f"{config['vector_prompts']} prompts of {config['shots']} examples from the fit split, in "
-        f"the template {config['template']!r}. Maps from donor to recipient were fitted on "
-        "task-free rows: prompts of other tasks, and prose. Layers, map and strength were chosen "
-        f"on the select split, by the same search for the graft and for each null; random nulls "
-        f"were drawn {config['draws']} times. Accuracy is exact match of the greedy continuation, "
-        "on the test split. A transfer is supported when the 95% interval of its paired gain lies "
-        f"above {config['margin']:g} against each baseline and null, and it outranks 95% of each "
-        "random null's draws. Items are the unit of replication, so the findings hold for these "
-        "checkpoints only. Diagnostics are shown, and never count as controls."
-    )

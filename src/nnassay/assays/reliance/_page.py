@@ -8,6 +8,7 @@ import pandas as pd
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance._claims import heads_arm
 from nnassay.assays.reliance._reading import commonest, disagreements, readings
+from nnassay.assays.reliance._wording import MEANINGS, method, rerun
 from nnassay.report import Bars, Figure, Intervals, Page, Table, paged
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement, Verdict, matching
@@ -43,7 +44,10 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     add_on = f"the adapter {PurePath(config['adapter']).name}" if config.get("adapter") else ""
     return Page(
         title=f"Does {config['model']} lean on {add_on or 'its add-on'}?",
-        method=_method(manifest),
+        method=method(config, judgement),
+        claims=MEANINGS,
+        rerun=rerun(config, heads=not heads.empty),
+        packages=("torch", "transformers") if "template" in config else ("torch",),
         notes=[
             *readings(judgement.findings),
             *_quotations(judgement, changes),
@@ -134,21 +138,3 @@ def _head_notes(heads: pd.DataFrame, names: list[str]) -> Iterator[str]:
     yield from disagreements(heads)
     if not heads.empty and heads_arm(names) != arms.ORACLE.name:
         yield "Without an oracle, the heads' accuracies include the effect of earlier mistakes."
-
-
-def _method(manifest: Manifest) -> str:
-    config = manifest.config
-    named = "; ".join(f"{name}, {arms.BY_NAME[name].about}" for name in config["arms"])
-    scoring = (
-        f" Accuracy is exact match of the greedy continuation, with {config['shots']} examples in "
-        f"the template {config['template']!r}."
-        if "template" in config
-        else ""
-    )
-    return (
-        f"Every item of every stratum was scored in each arm: {named}.{scoring} A claim is "
-        "supported when the 95% interval of its paired difference lies above "
-        f"{config['margin']:g}, and refuted when it lies below. Each stratum is judged alone. "
-        "Items are the unit of replication, so the findings hold for these checkpoints only. The "
-        "run is invalid if switching the add-on off changes no logit."
-    )

@@ -2,12 +2,18 @@
 
 import pandas as pd
 
-from nnassay.report import Curves, Figure, Page, Table
+from nnassay.report import Curves, Figure, Page, Table, counted, listed, settings_in, shell_command
 from nnassay.runs import Manifest
 from nnassay.studies.floating_point import _claims as words
 from nnassay.studies.floating_point._config import StudyConfig
 from nnassay.studies.floating_point._panels import Chain, Counts, Reach
 from nnassay.verdicts import Judgement, matching
+
+_MEANINGS = {
+    "bit-exact": "The network has exactly the values and the gradients that it was built for.",
+    "needs-rounding": "Without rounding, the same weights miss those targets.",
+    "checker-objects": "The gradient check passes none of these gradients.",
+}
 
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
@@ -31,14 +37,9 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     spreads = matching(rows, {"metric": "orders of magnitude"})[["format", "activation", "value"]]
     return Page(
         title="Can a network's values and gradients be set apart?",
-        method=(
-            f"Each construction was built for {config.seeds} seeds of random targets between 1e-3 "
-            f"and 1e3 in size, on {config.points} points of a grid, at random and at adjacent "
-            f"floats; Theorem 3.2 for {config.bands} bands, at both edges, inside and with both "
-            "signs. A point counts as missed unless its value and its gradient are both equal to "
-            "the target. As controls, small networks were evaluated with no rounding, and given "
-            "to the gradient checker. Every check is exact, so none has an interval."
-        ),
+        method=_method(config),
+        claims=_MEANINGS,
+        rerun=shell_command(["study", manifest.assay], settings_in(manifest.config, StudyConfig)),
         figures=[
             _chains(example, named),
             Figure(
@@ -72,6 +73,22 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
                 spreads.rename(columns={"value": "orders of magnitude"}),
             ),
         ],
+    )
+
+
+def _method(config: StudyConfig) -> str:
+    return (
+        "We built networks of one input for Theorems 3.1 and 3.2 and Lemmas 3.4 and 3.5 of "
+        f"arXiv:2605.01702, with the activations {listed(config.activations)}, in "
+        f"{listed(form for form, _ in config.cells)}. Each was built for "
+        f"{counted(config.seeds, 'seed')} of random targets between 1e-3 and 1e3 in size, on "
+        f"{config.points} points that lay on a grid, at random or at adjacent floats; Theorem 3.2 "
+        f"for {config.bands} bands, at both edges, inside and with both signs. Each ran in an "
+        "evaluator that rounds every product and sums from left to right, and as a stock PyTorch "
+        "module, for which Lemma 3.4 is not claimed. A point counted as missed unless its value "
+        "and its gradient both equalled the target. As controls, small networks were evaluated "
+        "with no rounding, and given to nnassay's gradient check. Every check is exact, so none "
+        "has a margin, an interval or a correction."
     )
 
 

@@ -8,7 +8,8 @@ from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance._claims import CONTRASTS
 from nnassay.assays.reliance._page import gains
 from nnassay.assays.reliance._reading import commonest, disagreements, readings
-from nnassay.report import Bars, Curves, Figure, Page, Table
+from nnassay.assays.reliance._wording import MEANINGS, contrasts_told
+from nnassay.report import Bars, Curves, Figure, Page, Table, listed, settings_in, shell_command
 from nnassay.runs import Manifest
 from nnassay.studies.store import _variants as variants
 from nnassay.studies.store._claims import (
@@ -20,8 +21,16 @@ from nnassay.studies.store._claims import (
     PRIOR_BAR,
     STRATA,
 )
+from nnassay.studies.store._config import StoreConfig
 from nnassay.verdicts import Finding, Judgement, Verdict, estimate_by, matching
 
+_MEANINGS = MEANINGS | {
+    "prior-known": "The pretrained model knows the objects' true colours.",
+    "plain-generalizes": "Plain fine-tuning follows stories about objects that it never tuned on.",
+    "store-hurts": "On such objects, the model with a store does worse than plain fine-tuning.",
+    "pointer-helps": "Pointer heads do better there than the store's own heads.",
+    "pointer-cures": "With pointer heads, the store does about as well as plain fine-tuning.",
+}
 _MODES = [arm.name for arm in (arms.ON, arms.OFF, arms.ORACLE, arms.SHAM)]
 _ESTIMATE = ["estimate", "low", "high", "n"]
 _SHOWN = [each.name for each in (variants.PRETRAINED, *variants.ARMS)]
@@ -40,6 +49,8 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     return Page(
         title="Why does a model with a store fail on objects that it was not tuned on?",
         method=_method(manifest),
+        claims=_MEANINGS,
+        rerun=shell_command(["study", manifest.assay], settings_in(manifest.config, StoreConfig)),
         notes=[
             *readings(judgement.findings),
             *_explanation(judgement.findings),
@@ -128,15 +139,23 @@ def _heads(heads: pd.DataFrame) -> Figure:
 def _method(manifest: Manifest) -> str:
     config = manifest.config
     return (
-        f"For each of {config['seeds']} seeds, a transformer of {config['layers']} layers, width "
-        f"{config['width']} and {manifest.details['vocabulary']} words was pretrained for "
-        f"{config['pretrain_steps']} steps on {config['corpus'] or 'a generated corpus'}. Copies "
-        f"were fine-tuned for {config['tune_steps']} steps on the same stories, none of which "
-        "names the sea or the moon: plainly, with the heads' losses and no injection, with the "
-        "store, and with pointer heads. Training used the oracle's store. Each seed has its own "
-        f"{config['stories']} test stories for held-out objects and as many for seen ones, scored "
-        "among ten colours. Seeds are the unit of replication. The comparison is invalid unless "
-        f"the pretrained model is shown to know {PRIOR_BAR:g} of the true colours, and plain "
-        f"fine-tuning to reach {PLAIN_BAR:g} on held-out counterfactuals. A gain must clear "
-        f"{MARGIN:g}, and a cure must come within {CURE_MARGIN:g} of plain fine-tuning."
+        f"For each of {config['seeds']} seeds, we pretrained a transformer of {config['layers']} "
+        f"layers, width {config['width']} and {manifest.details['vocabulary']:,} words for "
+        f"{config['pretrain_steps']:,} steps on {config['corpus'] or 'a generated corpus'}. Copies "
+        f"were fine-tuned for {config['tune_steps']:,} steps on the same stories, none of which "
+        "names the held-out objects (the sea and the moon): plainly (the reference), with the "
+        "losses of a key-value store's heads and no injection, with the store, and with the store "
+        f"and pointer heads. Batches held {config['batch_size']} texts, and the learning rates "
+        f"were {config['pretrain_rate']:g} and {config['tune_rate']:g}. The store was injected at "
+        f"strength {variants.STRENGTH:g}, and for a sweep at "
+        f"{listed(f'{each:g}' for each in config['strengths'])}; one more copy had it dropped "
+        f"from {variants.DROPPED.dropout:.0%} of its stories. Training used the oracle's store. "
+        f"Each seed had its own {config['stories']:,} test stories for held-out objects and as "
+        "many for seen ones, scored among ten colours with the store on, off, filled by the "
+        "oracle, and filled from another story (sham). These differences in accuracy were tested "
+        f"against a margin of {MARGIN:g}: {contrasts_told([arm.name for arm in arms.ARMS])}, as "
+        "were plain fine-tuning and pointer heads, each minus the store. A cure had to come within "
+        f"{CURE_MARGIN:g} of plain fine-tuning. All were invalid unless the pretrained model was "
+        f"shown to know {PRIOR_BAR:g} of the true colours, and plain fine-tuning to reach "
+        f"{PLAIN_BAR:g} on held-out counterfactuals. Seeds are the unit of replication."
     )

@@ -1,18 +1,35 @@
 """The report of the verdicts study."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nnassay.report import COLOURS, MARKERS, Figure, Page, Table
+from nnassay.report import (
+    COLOURS,
+    MARKERS,
+    Figure,
+    Page,
+    Table,
+    counted,
+    listed,
+    settings_in,
+    shell_command,
+)
 from nnassay.runs import Manifest
 from nnassay.studies.verdicts import _claims as words
+from nnassay.studies.verdicts._config import StudyConfig
 from nnassay.verdicts import Judgement, matching
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MEANINGS = {
+    "rarely-false": f"A false claim is supported less than {words.MOST_FALSE:.0%} of the time.",
+    "covers": f"The 95% interval holds the truth more than {words.LEAST_COVERAGE:.0%} of the time.",
+    "keeps-power": f"Power is less than {words.MOST_POWER_LOST:g} below the textbook test's.",
+}
 _OFFSETS = {words.OURS: -0.27, words.TEXTBOOK: 0.0, words.USUAL: 0.27}
 
 
@@ -33,14 +50,10 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     figures = ["estimate", "low", "high", "n"]
     return Page(
         title="How often is a verdict wrong?",
-        method=(
-            f"Each design was simulated {manifest.config['tables']:,} times with the truth on the "
-            "claim's margin, and as often with a planted effect. Every table was judged three "
-            "ways: by nnassay, by the design's textbook test, and by the usual practice, which "
-            "takes the best of each family on test and a percentile bootstrap. Rates have Wilson's "
-            "95% interval over tables, and differences in power have Tango's. A target is "
-            "supported only when the whole interval meets it."
-        ),
+        method=_method(manifest.config),
+        claims=_MEANINGS,
+        rerun=shell_command(["study", manifest.assay], settings_in(manifest.config, StudyConfig)),
+        packages=(),
         figures=[
             Figure("rates", "Each way of judging, with 95% Monte Carlo intervals.", panels),
             Figure("power", "Power on the same tables, with 95% Monte Carlo intervals.", [lost]),
@@ -53,6 +66,20 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
             ),
             Table("power", f"{lost.title}.", power[["design", *figures]]),
         ],
+    )
+
+
+def _method(config: Mapping[str, Any]) -> str:
+    designs = config["designs"]
+    return (
+        f"We simulated {counted(len(designs), 'design')} ({listed(designs)}), each "
+        f"{config['tables']:,} times with the truth on the claim's margin, and as often with a "
+        "planted effect. Every table of results was judged three ways: by nnassay, by the design's "
+        "textbook test, and by the usual practice, which takes the best of each family on test and "
+        "a percentile bootstrap. The thresholds for nnassay were a rate of false support below "
+        f"{words.MOST_FALSE:g} and coverage above {words.LEAST_COVERAGE:g}, and its power was to "
+        f"lie within a margin of {words.MOST_POWER_LOST:g} below the textbook test's on the same "
+        "tables."
     )
 
 

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from nnassay.assays.graft.activations._figures import Figures, estimates
+from nnassay.assays.graft.activations._wording import MEANINGS, method, rerun
 from nnassay.report import Page, Table
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement
@@ -32,30 +33,10 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     return Page(
         title=f"Does a skill carry over in the activations, from {config['donor']} to "
         f"{config['recipient']}?",
-        method=_method(manifest, pairs=len(found["portability"]) > 0),
+        method=method(manifest, pairs=len(found["portability"]) > 0),
+        claims=MEANINGS,
+        rerun=rerun(config),
         notes=list(manifest.notes),
         figures=list(Figures(manifest, found)),
         tables=tables,
-    )
-
-
-def _method(manifest: Manifest, *, pairs: bool) -> str:
-    config = manifest.config
-    units = (
-        "Donors, recipients and items are crossed units of replication, and each adds its "
-        "variance; where each donor has one recipient, the pair is one unit."
-        if pairs
-        else "Items are the unit of replication, so the findings hold for these checkpoints only."
-    )
-    return (
-        f"Both networks ran on the same inputs. The donor's state at "
-        f"'{config['donor_site']['path']}' was mapped into the recipient's at "
-        f"'{config['recipient_site']['path']}', and blended as h + α(map(donor) − h) with "
-        f"α = {config['strength']:g}. Maps and adapters come from the fit split; nothing was "
-        f"searched for. A treatment transfers when the 95% interval of its paired gain in target "
-        f"{config['metric']} lies above {config['margin']:g} against the recipient and each of its "
-        f"own nulls, and it outranks 95% of each random null's {config['draws']} draws. It retains "
-        f"when the interval of its loss on the control lies below {config['retain_margin']:g}. "
-        f"Task-free Procrustes is primary, and the other treatments are exploratory. {units} "
-        "Diagnostics are shown, and never count as controls."
     )
