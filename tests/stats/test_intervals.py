@@ -146,12 +146,15 @@ def nested(rights, items=200):
     return labelled(outcomes, seed=labels // items, item=labels)
 
 
-def test_a_rate_over_seeds_gets_wilsons_interval_at_its_effective_size():
+def test_a_rate_over_seeds_gets_wilsons_interval_and_more_toward_a_half():
     rates = np.array([200, 200, 199, 180, 121]) / 200
     size = rates.mean() * (1 - rates.mean()) / scipy_stats.sem(rates) ** 2
     alpha = 2 * scipy_stats.norm.sf(scipy_stats.t.ppf(0.975, 4))
     oracle = proportion_confint(rates.mean() * size, size, alpha, method="wilson")
-    assert stats.mean(nested([200, 200, 199, 180, 121])).interval == pytest.approx(oracle)
+    low, high = stats.mean(nested([200, 200, 199, 180, 121])).interval
+    assert high == pytest.approx(oracle[1]) and low < oracle[0]
+    spread = scipy_stats.sem(rates) * (low * (1 - low) / (0.9 * 0.1)) ** 0.625
+    assert (0.9 - low) / spread == pytest.approx(scipy_stats.t.ppf(0.975, 4))
 
 
 def test_a_difference_of_rates_over_seeds_stays_within_one():

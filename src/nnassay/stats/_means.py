@@ -47,7 +47,7 @@ def _estimate(value: float, arms: list[Sample], found: list[Source]) -> Estimate
 
 
 def _student(value: float, arms: list[Sample], noise: list[Source]) -> Estimate:
-    """The t interval. For a rate, it is Wilson's at the effective number of items."""
+    """The t interval. For a rate, it is at least Wilson's at the effective number of items."""
     units, net = _units(noise), without_overlap(noise, arms)
     variance, df = net or added(noise)
     limits = _limits(arms) if all(arm.is_rate for arm in arms) else None
@@ -60,7 +60,7 @@ def _student(value: float, arms: list[Sample], noise: list[Source]) -> Estimate:
     elif noise[0].paired:
         method = f"paired {method}"
     largest = max(noise, key=lambda source: source.variance)
-    variance_at = _rates.in_proportion(value, variance) if is_rate else lambda _: variance
+    variance_at = _rates.over_seeds(value, variance) if is_rate else lambda _: variance
     return Estimate(value, len(largest.values), largest.unit, method, variance_at, df, limits)
 
 

@@ -17,16 +17,28 @@ from nnassay.stats._estimate import TAIL
 
 Variance = Callable[[float], float]
 
+# The least of 1, 1.25, 1.5 and 2 at which 5 seeds with Beta(4.5, 0.5) rates gave at most 5% false
+# support, in 100,000 simulated tables. Higher powers cost over 5 points of power.
+_SKEW = 1.25
+
 
 def wilson(outcomes: NDArray[np.float64]) -> Variance:
     """`p(1 - p) / n`."""
     return _from_seen(outcomes, lambda rate: rate * (1 - rate))
 
 
-def in_proportion(rate: float, variance: float) -> Variance:
-    """`c p(1 - p)`, with `c` such that the variance at the rate seen is the one that was seen."""
-    factor = variance / (rate * (1 - rate))
-    return lambda truth: factor * truth * (1 - truth)
+def over_seeds(rate: float, variance: float) -> Variance:
+    """In proportion to `p(1 - p)`, from the variance seen, and somewhat faster where that grows.
+
+    Near 0 or 1, seeds' rates are skewed. A few seeds often miss the rare bad one, and then show
+    both too good a mean and too small a spread.
+    """
+
+    def at(truth: float) -> float:
+        ratio = truth * (1 - truth) / (rate * (1 - rate))
+        return variance * max(ratio, ratio**_SKEW)
+
+    return at
 
 
 def tango(differences: NDArray[np.float64]) -> Variance:
