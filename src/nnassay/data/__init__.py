@@ -2,10 +2,10 @@
 
 from nnassay.data._numbers import to_numbers
 from nnassay.data._split import Split, split_task
-from nnassay.data._table import Table, read_table, table_digest, table_of
-from nnassay.data._task import Item, Task, TaskSource, bank_prose, bank_tasks, load_task
+from nnassay.data._table import Table, load_table, read_table, table_digest
+from nnassay.data._task import Item, Task, TaskSource, bank_prose, bank_tasks, load_task, load_tasks
 from nnassay.data._template import Template
-from nnassay.data._text import read_text
+from nnassay.data._text import path_of, read_text
 from nnassay.data.sets import DataSet, Examples, check_labels, data_set_of, labels_of, load_data_set
 
 __all__ = [
@@ -23,11 +23,13 @@ __all__ = [
     "data_set_of",
     "labels_of",
     "load_data_set",
+    "load_table",
     "load_task",
+    "load_tasks",
+    "path_of",
     "read_table",
     "read_text",
     "split_task",
     "table_digest",
-    "table_of",
     "to_numbers",
 ]

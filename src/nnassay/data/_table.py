@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from nnassay._errors import InputError
-from nnassay.data._text import read_text
+from nnassay._errors import InputError, first_line
+from nnassay.data._text import path_of, read_text
 
 SEPARATORS = ("\t", ",", ";", "|")
 MAX_ROWS = 5_000_000
@@ -45,6 +46,21 @@ class Table:
         return f"{self.source}, {'line' if self.separator else 'row'} {self.cells.index[position]}"
 
 
+def load_table(
+    rows: pd.DataFrame | str | os.PathLike[str], required: Sequence[str], optional: Sequence[str]
+) -> Table:
+    """From a file, a DataFrame, or whatever pandas makes one of."""
+    if isinstance(rows, str | os.PathLike):
+        return read_table(path_of(rows), required, optional)
+    try:
+        frame = pd.DataFrame(rows)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The rows make no table: {first_line(error)}. Give a DataFrame, or a file's path."
+        ) from None
+    return _of_frame(frame, required, optional)
+
+
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
     """The wanted columns of the table whose header holds every required name.
 
@@ -66,7 +82,7 @@ def has_more_rows(text: str, limit: int) -> bool:
     return text.count("\n") >= most and any(islice(_FILLED_ROW.finditer(text), most, None))
 
 
-def table_of(frame: pd.DataFrame, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
+def _of_frame(frame: pd.DataFrame, required: Sequence[str], optional: Sequence[str]) -> Table:
     """The wanted columns of a DataFrame, in whatever letter case it names them."""
     # A groupby leaves seeds and items in the index, and they are units all the same.
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]

@@ -15,7 +15,7 @@ from nnassay._errors import InputError
 from nnassay._seeds import digest
 from nnassay.data._pairs import MAX_PAIRS, Record, read_pairs, records_of, too_many_pairs
 from nnassay.data._table import column_name
-from nnassay.data._text import read_text
+from nnassay.data._text import path_of, read_text
 
 TaskSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[tuple[str, Any]]
 
@@ -67,13 +67,24 @@ def load_task(source: TaskSource | Task) -> Task:
     if not isinstance(source, str | os.PathLike):
         return _task("task", records_of(source, "The task"))
     built_in = {path.stem: path for path in sorted((_HOME / "tasks").glob("*.csv"))}
-    path = built_in.get(source, Path(source)) if isinstance(source, str) else Path(source)
+    path = built_in[source] if isinstance(source, str) and source in built_in else path_of(source)
     if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises on an overlong name)
         raise InputError(
             f"No task '{source}': there is no such file, and the built-in tasks are "
             f"{', '.join(built_in)}."
         )
     return _task(path.stem, *read_pairs(path))
+
+
+def load_tasks(given: Any) -> list[Task]:
+    """One task, or each of a list of names and files."""
+    listed = isinstance(given, list | tuple) and len(given) > 0
+    several = listed and all(isinstance(each, str | os.PathLike) for each in given)
+    tasks: dict[str, Task] = {}
+    for task in map(load_task, given if several else [given]):
+        if tasks.setdefault(task.name, task) is not task:
+            raise InputError(f"Two tasks are named '{task.name}'. Drop one, or rename its file.")
+    return list(tasks.values())
 
 
 @cache

@@ -1,10 +1,16 @@
 """Opens a user's text file."""
 
+import os
 from pathlib import Path
 
 from nnassay._errors import InputError
 
 MAX_BYTES = 500 * 2**20
+
+
+def path_of(given: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder. `Path.expanduser` would raise for a name like `~draft.csv`."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:

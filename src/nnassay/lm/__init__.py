@@ -1,7 +1,7 @@
 """Runs causal language models under many edits of a prompt's last position."""
 
 from nnassay.lm._engine import Edit
-from nnassay.lm._loading import ModelSource, Source, quiet_transformers, source_of
+from nnassay.lm._loading import ModelSource, Source, source_of
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._preflight import TOLERANCES, preflight
 from nnassay.lm._question import Question
@@ -22,7 +22,6 @@ __all__ = [
     "Source",
     "Tokens",
     "preflight",
-    "quiet_transformers",
     "source_of",
     "states_at",
 ]

@@ -18,7 +18,7 @@ from nnassay._seeds import digest
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Codec
 from nnassay.runs import folder_here
-from nnassay.sites import Weights, input_device, tensors_hash, unwrap, usable_device
+from nnassay.sites import check_placed, dtype_name, place_of, unwrap, usable_device, weights_hash
 
 ModelSource = str | os.PathLike[str] | tuple[torch.nn.Module, Any]
 
@@ -70,7 +70,7 @@ class Source:
 
     def hashes(self, model: LanguageModel) -> dict[str, str]:
         """What tells this model from another under the same name."""
-        return {"weights": tensors_hash(Weights(model.module))} | self.identity
+        return {"weights": weights_hash(model.module)} | self.identity
 
     @property
     def identity(self) -> dict[str, str]:
@@ -123,17 +123,15 @@ def source_of(model: ModelSource, role: str, device: str | None, dtype: str | No
         raise InputError(
             f"The {role} has a prompt-learning adapter, which moves its positions. Use LoRA."
         )
-    has_device, has_dtype = str(input_device(module)), str(module.dtype).removeprefix("torch.")
-    if (device and not has_device.startswith(device)) or dtype not in (None, has_dtype):
-        raise InputError(
-            f"The {role} is in {has_dtype} on {has_device}, and nnassay does not convert a model "
-            "that it is given. Convert it yourself, or leave device and dtype out."
-        )
-    return Source(name, module.config.get_text_config(), model[1], has_device, has_dtype, module)
+    check_placed(module, role, device, dtype)
+    at, kind = place_of(module)
+    return Source(
+        name, module.config.get_text_config(), model[1], str(at), dtype_name(kind), module
+    )
 
 
 @contextmanager
-def quiet_transformers() -> Iterator[None]:
+def _quiet_transformers() -> Iterator[None]:
     """Keeps the loader's bars and advice out of our progress display and one-line errors."""
     log = transformers.utils.logging
     verbosity = log.get_verbosity()
@@ -158,6 +156,7 @@ def _usable(device: str | None) -> str:
 
 
 def _named(name: str, device: str, dtype: str) -> Source:
+    name = str(Path(name).expanduser()) if name.startswith("~/") else name
     here = folder_here(name)
     folder = Path(here)
     if folder.is_dir():
@@ -184,7 +183,7 @@ def _named(name: str, device: str, dtype: str) -> Source:
 @contextmanager
 def _explained(name: str, what: str, fix: str) -> Iterator[None]:
     try:
-        with quiet_transformers():
+        with _quiet_transformers():
             yield
     except Exception as error:  # the hub, the tokenizers and safetensors share no base class
         raise InputError(f"Cannot load {what} '{name}': {first_line(error)}. {fix}") from error

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nnassay._errors import InputError
 from nnassay.lm._kernels import quick_kernels
 from nnassay.lm._text import Codec, Tokens
-from nnassay.sites import edit, input_device, preserved
+from nnassay.sites import edit, place_of, preserved
 
 # A larger batch is no quicker on a CPU, and needs more padding and more memory.
 _MOST_TOKENS_ON_CPU = 640
@@ -34,7 +34,7 @@ class LanguageModel:
         self.name, self.module, self.codec, self.memory = name, module, codec, memory
         self.depth, self.width, self.context = shape
         self.outer: nn.Module = module
-        self.device = input_device(module)
+        self.device = place_of(module)[0]
         self.dtype: torch.dtype = module.dtype
         if module.get_output_embeddings() is None:
             raise InputError(

@@ -13,6 +13,7 @@ from nnassay.lm._model import LanguageModel
 from nnassay.lm._plain import PlainEngine
 from nnassay.lm._states import states_at
 from nnassay.lm._text import Tokens
+from nnassay.sites import dtype_name
 
 TOLERANCES = {"float64": 1e-4, "float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 """The RMS error allowed in a position's centred logits, as a share of their spread."""
@@ -64,7 +65,7 @@ def preflight(
             obstacle = f"it raised {type(error).__name__}: {first_line(error)}"
         else:
             obstacle = f"its logits were off by {worst:.2g} of their spread"
-            if worst <= TOLERANCES[str(model.dtype).removeprefix("torch.")]:
+            if worst <= TOLERANCES[dtype_name(model.dtype)]:
                 engine, obstacle = fast, None
     alone = [model.plain_logits(model.pad([prompt + draft]))[0] for prompt in prompts]
     untouched = torch.cat([each[-len(draft) - 1 :] for each in alone]).float()

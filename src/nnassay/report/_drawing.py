@@ -105,8 +105,8 @@ def _laid_out(figure: Figure) -> "Canvas":
 def _labelled(axes: "Axes") -> dict[str, Any]:
     """Matplotlib's own list leaves out a user's label that starts with an underscore."""
     marks = {*axes.lines, *axes.patches, *axes.collections}
-    drawn = [each for each in axes.get_children() if each in marks]
-    labels = {str(each.get_label() or ""): each for each in (*drawn, *axes.containers)}
+    drawn: list[Any] = [each for each in axes.get_children() if each in marks]
+    labels = {str(each.get_label() or ""): each for each in drawn + axes.containers}
     return {label: each for label, each in labels.items() if not _UNNAMED.fullmatch(label)}
 
 
@@ -118,7 +118,7 @@ def _add_legend(canvas: "Canvas", entries: dict[str, Any], across: int) -> None:
         legend = canvas.legend(entries.values(), blanks, loc="outside lower center", ncols=count)
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set_text(label)
-        width, height = legend.get_window_extent().size / canvas.dpi
+        width, height = (side / canvas.dpi for side in legend.get_window_extent().size)
         if width <= COLUMN_INCHES * across or count == 1:
             break
         legend.remove()

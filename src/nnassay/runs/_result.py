@@ -35,10 +35,9 @@ class Result:
     ) -> None:
         self._manifest = manifest
         self._files = dict(files or {})
-        if lost := [name for name in manifest.evidence if f"evidence/{name}" not in self._files]:
-            self._judgement, self._layout = _unjudged(claims, evidence, lost), _bare_page
-        else:
-            self._judgement, self._layout = judge(claims, evidence), layout
+        lost = [name for name in manifest.evidence if f"evidence/{name}" not in self._files]
+        self._judgement = _unjudged(claims, evidence, lost) if lost else judge(claims, evidence)
+        self._layout = _bare_page if lost else layout
 
     @property
     def findings(self) -> list[Finding]:

@@ -1,7 +1,7 @@
-"""Where a model runs."""
+"""Where a model runs, and in what dtype."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import copy
+from itertools import chain
 
 import torch
 from torch import nn
@@ -27,32 +27,36 @@ def usable_device(device: str | None) -> str:
     return device
 
 
-def input_device(model: Any) -> torch.device:
-    """Where a transformers model takes its inputs. An offloaded one moves them itself."""
-    return torch.device("cpu") if model.device.type == "meta" else model.device
+def place_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Where a model takes its inputs, and in what dtype. An offloaded one moves them itself."""
+    held = chain(model.parameters(), model.buffers())
+    first = next((each for each in held if each.is_floating_point()), torch.empty(0))
+    return torch.device("cpu") if first.is_meta else first.device, first.dtype
 
 
-class Weights(Mapping[str, object]):
-    """A model's state dict, in which a weight that `device_map` offloaded is read on request."""
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._state = model, model.state_dict()
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._state)
+def placed(model: nn.Module, device: str | None, dtype: str | None) -> nn.Module:
+    """The model itself, or a copy if it must move, or leave the inference mode that made it."""
+    there = torch.empty(0, device=usable_device(device)).device if device else None
+    kind = getattr(torch, dtype) if dtype else None
+    held = [each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()]
+    usable = torch.is_inference_mode_enabled() or not any(each.is_inference() for each in held)
+    if usable and all(there in (None, each.device) and kind in (None, each.dtype) for each in held):
+        return model
+    return copy.deepcopy(model).to(there, kind)
 
-    def __len__(self) -> int:
-        return len(self._state)
 
-    def __getitem__(self, name: str) -> object:
-        if not getattr(self._state[name], "is_meta", False):
-            return self._state[name]
-        from accelerate.utils import align_module_device
-
-        path, _, own_name = name.rpartition(".")
-        owner = self._model.get_submodule(path)
-        with align_module_device(owner):
-            return getattr(owner, own_name)
+def check_placed(model: nn.Module, role: str, device: str | None, dtype: str | None) -> None:
+    """For a model that cannot be copied, as it is too large or the user's code refers to it."""
+    at, kind = place_of(model)
+    if device not in (None, at.type, str(at)) or dtype not in (None, dtype_name(kind)):
+        raise InputError(
+            f"The {role} is in {dtype_name(kind)} on {at}, and this assay does not convert a "
+            "model that it is given. Convert it yourself, or leave device and dtype out."
+        )
 
 
 class SharesCores:

@@ -16,8 +16,9 @@ def preserved(*models: nn.Module) -> Iterator[None]:
     modules = [module for model in models for module in model.modules()]
     modes = [(module, module.training, dict(module._buffers.items())) for module in modules]
     buffers = [(each, each.detach().clone()) for model in models for each in model.buffers()]
-    devices = {each.device for model in models for each in model.parameters() if each.is_cuda}
-    with torch.random.fork_rng(devices=list(devices)):
+    # `torch.manual_seed` seeds every GPU, and not only those that these models are on.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=list(gpus)):
         try:
             yield
         finally:

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
+from nnassay.assays._batches import logits_in, output_of
 from nnassay.sites import Site, edit
 
-Inputs = Tensor | Mapping[str, Tensor]
+Inputs = Tensor | tuple[Tensor, ...] | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -90,15 +90,9 @@ class Chain:
 
 def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
     """In float64 on the CPU, where a confident example's loss and gradient keep their digits."""
-    output: Any = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
-    if isinstance(output, Mapping):
-        logits = output.get("logits")
-    else:
-        logits = (
-            output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
-        )
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        what = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else "no logits"
+    logits = logits_in(output_of(model, inputs))
+    if logits is None or logits.ndim != 2 or logits.shape[1] < 2:
+        what = "no logits" if logits is None else f"shape {tuple(logits.shape)}"
         raise InputError(
             f"{type(model).__name__} returns {what}. Give a classifier that returns logits of "
             "shape (examples, classes), with two classes or more."

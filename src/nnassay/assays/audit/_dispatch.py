@@ -3,21 +3,18 @@
 import os
 from typing import Any
 
-import torch
 from torch import nn
 
 from nnassay._errors import InputError
-from nnassay._seeds import derive_seed
+from nnassay.assays._examples import data_set_from
 from nnassay.assays._runner import Runner
 from nnassay.assays.audit._config import ModelConfig, RuleConfig
-from nnassay.assays.audit._examples import data_set_from
 from nnassay.assays.audit._given_rules import rules_of
 from nnassay.assays.audit._of_model import Extras, audit_model
 from nnassay.assays.audit._of_rules import audit_rules
 from nnassay.data import DataSet, load_data_set
 from nnassay.rules import Rule
 from nnassay.runs import Result
-from nnassay.sites import preserved
 
 
 def dispatch(
@@ -41,9 +38,7 @@ def dispatch(
 
 def _data_set(data: Any, test: Any, config: RuleConfig) -> DataSet:
     if not isinstance(data, str | os.PathLike):
-        with preserved():
-            torch.manual_seed(derive_seed(config.seed, "examples"))
-            return data_set_from(data, test)
+        return data_set_from(data, test, config.seed)
     if test is not None:
         raise InputError(
             f"`test` goes with tensors or a Dataset. Put a test split in {data} itself."

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from nnassay._errors import InputError
+from nnassay.assays._blame import blamed_on
 from nnassay.rules import RULES, Rule
 from nnassay.runs import slug
 
@@ -26,7 +27,8 @@ def _rule(source: object) -> Rule:
     if isinstance(source, Rule):
         return source
     if isinstance(source, type) and issubclass(source, Rule):
-        return source()
+        with blamed_on(f"{source.__name__}()", "Make the rule yourself, and give that."):
+            return source()
     if isinstance(source, str) and source in RULES:
         return RULES[source]()
     raise InputError(

@@ -8,7 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError
+from nnassay.assays._blame import blamed_on
 from nnassay.assays.audit._chain import Chain, Inputs, logits_of
 from nnassay.sites import Site, edit, unwrap
 
@@ -54,15 +55,9 @@ def chain_of(
 
 def tried_logits(model: nn.Module, inputs: Inputs) -> Tensor:
     """`logits_of` for a model that has not yet been seen to run."""
-    try:
+    fix = "Give them as its forward takes them."
+    with blamed_on(type(model).__name__, fix, when="on the examples"):
         logits = logits_of(model, inputs)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{type(model).__name__} raised {type(error).__name__} on the examples: "
-            f"{first_line(error)}. Give them as its forward takes them."
-        ) from error
     if (logits >= 0).all() and ((logits.sum(dim=1) - 1).abs() < 1e-2).all():
         raise InputError(
             f"{type(model).__name__} returns probabilities. Give it without its last softmax."

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._seeds import derive_seed
-from nnassay.assays.audit._chain import Chain, Inputs, Trace
-from nnassay.assays.audit._examples import Given
+from nnassay.assays._blame import blamed_on
+from nnassay.assays._examples import Sample
+from nnassay.assays.audit._chain import Chain, Trace
 from nnassay.assays.audit._rows import Row, Subject
 from nnassay.assays.audit._twin import trained_twin
 from nnassay.assays.audit.diagnostics import accuracy_rows, health_rows, layer_rows
@@ -26,32 +27,27 @@ class Specimen:
     """A model with its examples, in the shuffled `order`, and perhaps its rule's credit."""
 
     chain: Chain
-    given: Given
+    given: Sample
     order: Tensor
     at_once: int
     probe: int
     credit: Credit | None
 
-    def fetch(self, chosen: Tensor) -> tuple[Inputs, Tensor]:
-        return self.given.inputs(chosen, *place_of(self.chain.model)), self.given.labels[chosen]
-
     def accuracy(self, model: nn.Module) -> list[Row]:
-        def fetch(chosen: Tensor) -> tuple[Inputs, Tensor]:
-            return self.given.inputs(chosen, *place_of(model)), self.given.labels[chosen]
-
-        return accuracy_rows(model.eval(), fetch, self.order, self.at_once)
+        return accuracy_rows(model.eval(), self.given.fetch, self.order, self.at_once)
 
     @cached_property
     def trace(self) -> Trace:
-        return self.chain.trace(*self.fetch(self.order[: self.probe]))
+        return self.chain.trace(*self.given.fetch(self.order[: self.probe]))
 
     @cached_property
     def credits(self) -> dict[int, Tensor]:
         """Those that are not zero throughout, by their state."""
         if self.credit is None:
             return {}
-        states = self.trace.states
-        given = self.credit([state.clone() for state in states], self.trace.error.to(states[-1]))
+        states, error = self.trace.states, self.trace.error
+        with blamed_on("The function `credit`", "It gets the list of states, and the error."):
+            given = self.credit([state.clone() for state in states], error.to(states[-1]))
         checked = checked_credits(given, states, "The function `credit`")
         return {at: credit for at, credit in enumerate(checked) if credit.any()}
 
@@ -81,7 +77,7 @@ class ModelJobs(SharesCores):
         torch.manual_seed(job.seed)
         own, labelled = self.specimen, self.subject.labelled
         if job.key == "health":
-            rows = health_rows(own.chain, own.fetch, own.order, own.at_once)
+            rows = health_rows(own.chain, own.given.fetch, own.order, own.at_once)
             followed = [row for row in rows if row["metric"] in ("growth", "gradient-norm")]
             now = labelled(followed, split="history", step=self.step)
             return Output([*labelled(rows), *self.history, *now])
@@ -97,9 +93,3 @@ class ModelJobs(SharesCores):
         if isinstance(self.frozen, nn.Module):
             return self.frozen
         return trained_twin(self.specimen.chain.model, self.specimen.chain.blocks, self.frozen)
-
-
-def place_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
-    """Where the model takes its inputs, and in what dtype."""
-    first = next((each for each in model.parameters() if each.is_floating_point()), torch.zeros(()))
-    return first.device, first.dtype

@@ -1,23 +1,23 @@
 """Audits a trained model: checks what was given, and runs the diagnostics that it allows."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import nn
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed, digest
+from nnassay.assays._code_hash import code_hash
+from nnassay.assays._examples import Sample, read_examples
 from nnassay.assays._runner import Runner
 from nnassay.assays.audit._blocks import block_paths
 from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import MIN_EXAMPLES, ModelConfig
-from nnassay.assays.audit._examples import Given, read_examples
-from nnassay.assays.audit._hashes import code_hash
 from nnassay.assays.audit._links import chain_of, tried_logits
-from nnassay.assays.audit._model_jobs import Credit, Frozen, ModelJobs, Specimen, place_of
+from nnassay.assays.audit._model_jobs import Credit, Frozen, ModelJobs, Specimen
 from nnassay.assays.audit._page import layout
 from nnassay.assays.audit._rows import SCHEMA, Row, Subject
 from nnassay.assays.audit._twin import fresh_twin
@@ -25,7 +25,15 @@ from nnassay.assays.audit.diagnostics import shuffled
 from nnassay.data import check_labels, labels_of
 from nnassay.rules import Rule
 from nnassay.runs import Manifest, Result
-from nnassay.sites import preserved, tensors_hash, unwrap, usable_device
+from nnassay.sites import (
+    dtype_name,
+    place_of,
+    placed,
+    preserved,
+    tensors_hash,
+    unwrap,
+    weights_hash,
+)
 
 _NAME = "model"
 # A pass takes as many examples as hold this many input numbers: 6 images of 224×224.
@@ -52,6 +60,7 @@ def audit_model(
     runner: Runner,
 ) -> Result:
     history, step = _history(extras)
+    extras = replace(extras, frozen=_frozen(extras.frozen))
     given = [each for each in (model, extras.frozen, extras.credit) if isinstance(each, nn.Module)]
     with preserved(*given), torch.inference_mode(False), torch.enable_grad():
         torch.manual_seed(derive_seed(config.seed, "examples"))
@@ -78,12 +87,8 @@ def _specimen(model: nn.Module, data: object, extras: Extras, config: ModelConfi
         raise InputError("`credit` must be a function, credit(states, error), that returns a list.")
     blocks = block_paths(model, extras.blocks)
     given = _checked(read_examples(data, config.examples))
-    if config.device or config.dtype:
-        device = config.device and usable_device(config.device)
-        model = copy.deepcopy(model).to(
-            device, getattr(torch, config.dtype) if config.dtype else None
-        )
-    few = given.inputs(torch.arange(MIN_EXAMPLES), *place_of(model))
+    model = placed(model, config.device, config.dtype)
+    few, _ = given.fetch(slice(MIN_EXAMPLES))
     chain, classes = chain_of(model.eval(), blocks, few, found=extras.blocks is None)
     check_labels("The data", given.labels.numpy(), classes)
     numbers = sum(column[0].numel() for column in given.columns.values())
@@ -92,7 +97,7 @@ def _specimen(model: nn.Module, data: object, extras: Extras, config: ModelConfi
     return Specimen(chain, given, order, at_once, config.probe or max(at_once, 2), extras.credit)
 
 
-def _checked(given: Given) -> Given:
+def _checked(given: Sample) -> Sample:
     if len(given.labels) < MIN_EXAMPLES:
         raise InputError(f"The data has {len(given.labels)} examples. Give {MIN_EXAMPLES} or more.")
     for column in given.columns.values():
@@ -104,21 +109,25 @@ def _checked(given: Given) -> Given:
     return replace(given, labels=torch.from_numpy(labels_of("The data", given.labels.numpy())))
 
 
-def _twin_arm(frozen: Frozen | None, specimen: Specimen) -> str | float | None:
-    """What `Subject.twin` holds, once `frozen` is seen to serve."""
-    if frozen is None:
-        return None
-    if isinstance(frozen, Real) and 0 <= float(frozen) <= 1:
-        return float(frozen)
-    if not callable(frozen):
+def _frozen(given: Any) -> Frozen | None:
+    """Read as accuracies, True and False would decide `depth-useful` by themselves."""
+    if given is None or callable(given):
+        return given
+    value = given.item() if getattr(given, "shape", None) == () else given
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise InputError(
-            f"`frozen` cannot be {frozen!r}. Give a model that was trained with its blocks frozen, "
+            f"`frozen` cannot be {given!r}. Give a model that was trained with its blocks frozen, "
             "its accuracy from 0 to 1, or a function that trains the model that it is given."
         )
+    return float(value)
+
+
+def _twin_arm(frozen: Frozen | None, specimen: Specimen) -> str | float | None:
+    """What `Subject.twin` holds, once `frozen` is seen to serve."""
+    if frozen is None or isinstance(frozen, float | int):
+        return frozen
     if isinstance(frozen, nn.Module):
-        tried_logits(
-            frozen.eval(), specimen.given.inputs(specimen.order[:MIN_EXAMPLES], *place_of(frozen))
-        )
+        tried_logits(frozen.eval(), specimen.given.fetch(slice(MIN_EXAMPLES))[0])
     else:
         fresh_twin(specimen.chain.model, specimen.chain.blocks)
     return "blocks frozen"
@@ -145,12 +154,12 @@ def _manifest(jobs: ModelJobs, extras: Extras, config: ModelConfig) -> Manifest:
     own = jobs.specimen
     device, dtype = place_of(own.chain.model)
     what = {"model": _kind(own.chain.model), "blocks": list(own.chain.blocks), "step": jobs.step}
-    used = {"device": str(device), "dtype": str(dtype).removeprefix("torch."), "probe": own.probe}
+    used = {"device": str(device), "dtype": dtype_name(dtype), "probe": own.probe}
     return Manifest(
         assay="audit",
         config=what | config.model_dump(mode="json") | config.thresholds | used,
         hashes={
-            "weights": tensors_hash(own.chain.model.state_dict()),
+            "weights": weights_hash(own.chain.model),
             "data": tensors_hash(own.given.columns | {"labels": own.given.labels}),
             "credit": code_hash(extras.credit),
             "frozen baseline": code_hash(extras.frozen),
@@ -172,6 +181,8 @@ def _notes(jobs: ModelJobs, extras: Extras) -> Iterator[str]:
         yield "The model adds each block's output to its input, so the states are those sums."
     if own.given.cut:
         yield f"Only {len(own.order):,} of the examples were used. `examples=` sets how many."
+    if own.given.from_start:
+        yield "They are the first of the stream, so shuffle it if it is sorted by class."
     if extras.frozen is None:
         yield (
             "depth-useful was left out. `frozen=` adds it: a model that was trained with its "

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 
 from nnassay._seeds import digest
+from nnassay.assays._code_hash import code_hash
 from nnassay.assays._runner import Runner
 from nnassay.assays.audit._cases import Case, cases_of, plan
 from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import RuleConfig
-from nnassay.assays.audit._hashes import code_hash
 from nnassay.assays.audit._page import layout
-from nnassay.assays.audit._preflight import settled, tried_network
+from nnassay.assays.audit._preflight import settled, starts_alike, tried_network
 from nnassay.assays.audit._rows import SCHEMA
 from nnassay.assays.audit._rule_jobs import RuleJobs
 from nnassay.data import DataSet
 from nnassay.rules import Rule
 from nnassay.runs import Manifest, Result
-from nnassay.sites import preserved, tensors_hash
+from nnassay.sites import preserved, weights_hash
 
 
 def audit_rules(
@@ -31,25 +31,32 @@ def audit_rules(
     data = data.with_test()
     setups = [(rule, settled(config, data)) for rule, config in setups]
     several = len({config.architecture for _, config in setups}) > 1
-    with preserved(), torch.enable_grad():
-        cases, hashes = [], {"data": data.digest}
+    with preserved(), torch.inference_mode(False), torch.enable_grad():
+        cases, hashes, notes = [], {"data": data.digest}, list(data.notes)
         for rule, config in setups:
             network = tried_network(rule, config, data)
             cases += cases_of(rule, config, len(network) - 2, several_networks=several)
             hashes[f"rule {rule.name}"] = code_hash(rule)
             if callable(config.architecture):
-                hashes["network"] = digest(str(network), tensors_hash(network.state_dict()))
+                hashes["network"] = digest(str(network), weights_hash(network))
+        if starts_alike(setups[0][1]):
+            notes.append(
+                "The architecture gives every seed the same first weights, so the findings hold "
+                "for those weights only. Let it build a new network, and set no seed."
+            )
         return runner.run(
             plan(cases),
             RuleJobs(data, cases),
-            manifest=_manifest(cases, data, hashes),
+            manifest=_manifest(cases, data, hashes, notes),
             claims=[c for case in cases for c in claims_for(case.subject, case.config.thresholds)],
             schema=SCHEMA,
             layout=layout,
         )
 
 
-def _manifest(cases: Sequence[Case], data: DataSet, hashes: dict[str, str]) -> Manifest:
+def _manifest(
+    cases: Sequence[Case], data: DataSet, hashes: dict[str, str], notes: list[str]
+) -> Manifest:
     assert data.test is not None
     first = cases[0].config
     networks = {case.subject.network: case.config for case in cases}
@@ -69,7 +76,7 @@ def _manifest(cases: Sequence[Case], data: DataSet, hashes: dict[str, str]) -> M
             "subjects": [asdict(case.subject) for case in cases],
             "networks": list(_networks(networks)),
         },
-        notes=list(data.notes),
+        notes=notes,
     )
 
 

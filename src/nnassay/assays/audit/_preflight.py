@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError
+from nnassay.assays._blame import blamed_on
 from nnassay.assays.audit._config import MIN_EXAMPLES, RuleConfig
 from nnassay.assays.audit._feed import Feed
 from nnassay.assays.audit._training import Training
 from nnassay.data import DataSet, Examples
 from nnassay.rules import Rule
-from nnassay.sites import tensors_hash, usable_device
+from nnassay.sites import tensors_hash, usable_device, weights_hash
 
 MAX_SIZE = 1 << 28
 """Of depth × width², where the MLP has half a billion parameters."""
@@ -44,18 +46,12 @@ def tried_network(rule: Rule, config: RuleConfig, data: DataSet) -> nn.Sequentia
     """A fresh network, after a trial of training and measuring on a few examples."""
     few = Examples(*(array[:_TRIAL_EXAMPLES] for array in data.train))
     feed = Feed(DataSet(data.name, few, few, data.classes), config)
-    try:
+    fix = f"Check that rule and network fit examples of shape {feed.shape}."
+    with blamed_on(f"A training step by the rule {rule.name}", fix):
         trial = Training(rule, feed, config, config.seed)
         before = dict(_loose_tensors(trial.rule))
         trial.epoch(0, max(config.penalties))
         trial.chain.trace(*next(feed.epoch(0)))
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"A training step by the rule {rule.name} raised {type(error).__name__}: "
-            f"{first_line(error)}. Check that rule and network fit examples of shape {feed.shape}."
-        ) from error
     for name, content in _loose_tensors(trial.rule):
         if content != before.get(name):
             raise InputError(
@@ -63,6 +59,17 @@ def tried_network(rule: Rule, config: RuleConfig, data: DataSet) -> nn.Sequentia
                 "that. Keep it in a buffer (register_buffer) or an nn.ParameterList."
             )
     return Training(rule, feed, config, config.seed).network
+
+
+def starts_alike(config: RuleConfig) -> bool:
+    """Whether the user's function, which is known to work, ignores the seeds that it runs under."""
+    if isinstance(config.architecture, str) or config.seeds == 1:
+        return False
+    made = set()
+    for seed in range(2):
+        torch.manual_seed(seed)
+        made.add(weights_hash(config.architecture()))
+    return len(made) == 1
 
 
 def _loose_tensors(rule: Rule) -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from nnassay._errors import InputError
+from nnassay.assays._blame import blamed_on
 from nnassay.sites import find_module, tensors_hash
 
 _INSTEAD = "Train a twin with frozen blocks yourself, and give it as `frozen`."
@@ -36,7 +37,8 @@ def trained_twin(
     twin = fresh_twin(model, blocks)
     parts = [*(find_module(twin, path) for path in blocks), twin]
     before = [tensors_hash(dict(part.named_parameters())) for part in parts]
-    train(twin)
+    with blamed_on("The function `frozen`", "It gets the twin, and trains it in place."):
+        train(twin)
     after = [tensors_hash(dict(part.named_parameters())) for part in parts]
     for path, old, new in zip(blocks, before, after, strict=False):
         if old != new:

@@ -2,14 +2,13 @@
 
 import os
 import unicodedata
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from nnassay._errors import InputError
-from nnassay.data import Table, read_table, table_of, to_numbers
+from nnassay.data import Table, load_table, to_numbers
 from nnassay.evidence import Role, schema
 
 _REQUIRED = ("arm", "role", "value")
@@ -24,10 +23,7 @@ def evidence_from(
     rows: pd.DataFrame | str | os.PathLike[str], decimal: Literal["point", "comma"] | None
 ) -> tuple[pd.DataFrame, list[str]]:
     """The evidence, and notes on anything in the table that will not be judged."""
-    if isinstance(rows, str | os.PathLike):
-        table = read_table(Path(rows), _REQUIRED, _OPTIONAL)
-    else:
-        table = table_of(pd.DataFrame(rows), _REQUIRED, _OPTIONAL)
+    table = load_table(rows, _REQUIRED, _OPTIONAL)
     if table.cells.empty:
         raise InputError("The table has no rows. Give a row for each arm and seed or item.")
     columns = {name: _labels(table, name) for name in (*_OPTIONAL, "arm", "role")}

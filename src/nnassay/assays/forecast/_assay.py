@@ -23,7 +23,15 @@ from nnassay.assays.forecast._networks import (
 )
 from nnassay.assays.forecast._page import layout
 from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage
-from nnassay.sites import SharesCores, preserved, tensors_hash, unwrap, usable_device
+from nnassay.sites import (
+    SharesCores,
+    dtype_name,
+    place_of,
+    preserved,
+    tensors_hash,
+    unwrap,
+    usable_device,
+)
 from nnassay.verdicts import Claim
 
 
@@ -70,9 +78,8 @@ def _tensors(
     batch: Batch, config: ForecastConfig, modules: list[nn.Module]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The examples, by default on the model's own device and in its dtype."""
-    like = next((each for module in modules for each in module.parameters()), None)
-    device = usable_device(config.device or (None if like is None else str(like.device)))
-    own = torch.float32 if like is None else like.dtype
+    at, own = place_of(modules[0]) if modules else (None, torch.float32)
+    device = usable_device(config.device or (None if at is None else str(at)))
     dtype = getattr(torch, config.dtype) if config.dtype else own
     return torch.as_tensor(batch.x).to(device, dtype), torch.as_tensor(batch.y).to(device, dtype)
 
@@ -119,7 +126,7 @@ def _manifest(networks: Networks, batch: Batch, modules: list[nn.Module]) -> Man
         | {
             "examples": len(x),
             "device": str(x.device),
-            "dtype": str(x.dtype).removeprefix("torch."),
+            "dtype": dtype_name(x.dtype),
         },
         hashes=hashes,
         notes=notes,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
 from nnassay.assays.forecast._config import ForecastConfig
-from nnassay.data import data_set_of, load_data_set
+from nnassay.data import load_data_set
 
 _EXAMPLES_OF_A_DATA_SET = 2000
 
@@ -29,14 +29,17 @@ def batch_of(data: Any, config: ForecastConfig) -> Batch:
     """Labels become one-hot rows, and integer inputs such as pixels are standardised."""
     if isinstance(data, str | os.PathLike):
         held, most = load_data_set(data, regression=True), _EXAMPLES_OF_A_DATA_SET
-    elif isinstance(data, tuple | list) and len(data) == 2:
-        held = data_set_of((_array(data[0]), _array(data[1])), regression=True)
-        most = len(held.train.x)
-    else:
+    elif callable(data):
         raise InputError(
-            f"The data is a {type(data).__name__}. Give a pair (x, y) of tensors or arrays, or a "
+            f"The data is a {type(data).__name__}. Give (x, y), a Dataset, a DataLoader, or a "
             "data set's name or path; a model goes second."
         )
+    else:
+        # Only for these does torch load before the data is checked.
+        from nnassay.assays._examples import data_set_from
+
+        held = data_set_from(data, None, config.seed, regression=True)
+        most = len(held.train.x)
     (x, y), notes = held.train, list(held.notes)
     if len(x) < (least := config.examples or 2):
         raise InputError(f"{held.name} has {len(x):,} example(s), and {least:,} are needed.")
@@ -53,13 +56,3 @@ def batch_of(data: Any, config: ForecastConfig) -> Batch:
         y = (y[:, None] == np.arange(len(held.classes))).astype(np.float32)
         notes.append(f"The targets are one-hot rows of {len(held.classes)} classes.")
     return Batch(held.name, x[:, None] if x.ndim == 1 else x, y, tuple(notes))
-
-
-def _array(values: Any) -> Any:
-    """A tensor as an array. NumPy has no bfloat16."""
-    if not hasattr(values, "detach"):
-        return values
-    values = values.detach().cpu()
-    return (
-        values.float() if values.is_floating_point() and values.itemsize < 4 else values
-    ).numpy()

@@ -7,11 +7,13 @@ from itertools import pairwise, product
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
+from nnassay.assays._blame import blamed_on
 from nnassay.assays.forecast._config import ActivationName, ForecastConfig
 from nnassay.assays.forecast._mlp import Layer, Mlp
 from nnassay.assays.forecast._tracing import read_mlp
+from nnassay.sites import preserved, weights_hash
 
 Model = nn.Module | Callable[[], nn.Module]
 
@@ -69,20 +71,19 @@ def modules_of(model: Model, config: ForecastConfig) -> list[nn.Module]:
             raise InputError("A module is one initialization. Give a function that makes it.")
         return [model]
     made = []
+    fix = "Give an nn.Module, or a function of no arguments that returns one."
     for init in range(config.inits):
-        with torch.random.fork_rng():
+        with preserved(), blamed_on("The model's factory", fix):
             torch.manual_seed(derive_seed(config.seed, "weights", init))
-            try:
-                made.append(model())
-            except InputError:
-                raise
-            except Exception as error:  # the user's own code
-                raise InputError(
-                    f"Calling the model's factory failed: {first_line(error)}. Give an nn.Module, "
-                    "or a function of no arguments that returns one."
-                ) from error
+            made.append(model())
         if not isinstance(made[-1], nn.Module):
             raise InputError(f"The factory gave {made[-1]!r:.40}. Return an nn.Module.")
+    # The interval would claim to cover initializations, and cover only the feedback draws.
+    if made[0].state_dict() and len(set(map(weights_hash, made))) < len(made):
+        raise InputError(
+            "The factory gave the same weights twice, so the initializations are no replicates. "
+            "Let it build a new model and set no seed, or give the module itself."
+        )
     return made
 
 

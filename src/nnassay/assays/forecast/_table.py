@@ -1,7 +1,6 @@
 """Checks a table of forecasts beside measured gaps, and makes evidence of it."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from nnassay._errors import InputError
 from nnassay.assays.forecast._arms import BASELINE, PREDICTORS, TRUTH, cell_name
 from nnassay.assays.forecast._config import CalibrationConfig
-from nnassay.data import Table, read_table, table_of, to_numbers
+from nnassay.data import Table, load_table, to_numbers
 from nnassay.evidence import Role, schema
 
 MAX_PREDICTORS = 40
@@ -29,10 +28,7 @@ def evidence_from(
     rows: pd.DataFrame | str | os.PathLike[str], config: CalibrationConfig
 ) -> tuple[pd.DataFrame, list[str]]:
     """A row for each gap, with the arms in the order that reports show them; and notes."""
-    if isinstance(rows, str | os.PathLike):
-        table = read_table(Path(rows), _REQUIRED, _GAPS)
-    else:
-        table = table_of(pd.DataFrame(rows), _REQUIRED, _GAPS)
+    table = load_table(rows, _REQUIRED, _GAPS)
     roles = _roles(table, config.baseline)
     columns = {key: _whole(table, key, config) for key in _KEYS}
     wide = pd.DataFrame(columns | {arm: _gaps(table, arm, config) for arm in roles})

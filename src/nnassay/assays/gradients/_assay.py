@@ -18,7 +18,7 @@ from nnassay.assays.gradients.runners.numbers import NoWideForm
 from nnassay.assays.gradients.runners.problem import Problem
 from nnassay.evidence import to_table
 from nnassay.runs import Manifest, Result
-from nnassay.sites import tensors_hash
+from nnassay.sites import dtype_name, tensors_hash
 
 
 def run_check(
@@ -44,7 +44,7 @@ def run_check(
                 why = Outcome(f"there is no reference to compare with, because {error}")
                 outcomes, notes = dict.fromkeys(problem.leaves, why), []
     given = {str(i): each for i, each in enumerate(pytree.tree_leaves(problem.inputs))}
-    dtypes = sorted({str(each.dtype).removeprefix("torch.") for each in problem.leaves.values()})
+    dtypes = sorted({dtype_name(each.dtype) for each in problem.leaves.values()})
     manifest = Manifest(
         assay="gradients",
         config={"function": getattr(fn, "__name__", type(fn).__name__), "dtypes": dtypes}

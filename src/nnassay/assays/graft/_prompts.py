@@ -1,6 +1,5 @@
 """The texts of a graft, which are the same for every model."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
 from nnassay.assays.graft._config import GraftConfig
-from nnassay.data import Item, Split, Task, Template, bank_prose, bank_tasks, load_task, split_task
+from nnassay.data import Item, Split, Task, Template, bank_prose, bank_tasks, load_tasks, split_task
 
 Parts = list[str]
 """A text, cut at each place where a state is taken."""
@@ -58,14 +57,8 @@ class TaskPrompts:
 
 def prepare_tasks(given: Any, config: GraftConfig) -> list[TaskPrompts]:
     """Reads and splits one task, or a list of names and files."""
-    several = isinstance(given, list | tuple) and all(
-        isinstance(t, str | os.PathLike) for t in given
-    )
-    prepared: dict[str, TaskPrompts] = {}
-    for source in given if several and given else [given]:
-        task = load_task(source)
-        if task.name in prepared:
-            raise InputError(f"Two tasks are named '{task.name}'. Drop one, or rename its file.")
+    prepared = []
+    for task in load_tasks(given):
         split = split_task(
             task,
             shots=config.shots,
@@ -73,7 +66,8 @@ def prepare_tasks(given: Any, config: GraftConfig) -> list[TaskPrompts]:
             max_test=config.max_test,
             seed=config.seed,
         )
-        prompts = prepared[task.name] = TaskPrompts(task, split, config)
+        prompts = TaskPrompts(task, split, config)
+        prepared.append(prompts)
         if len(prompts.bank) < _MIN_BANK_TASKS:
             shared = [other.name for other in bank_tasks() if other not in prompts.bank]
             raise InputError(
@@ -81,7 +75,7 @@ def prepare_tasks(given: Any, config: GraftConfig) -> list[TaskPrompts]:
                 f"which leaves fewer than {_MIN_BANK_TASKS} to fit a task-free map on. If the "
                 "file mixes tasks, give each its own file."
             )
-    return list(prepared.values())
+    return prepared
 
 
 def bank_texts(config: GraftConfig) -> list[tuple[str | None, Parts]]:

@@ -11,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from nnassay._errors import InputError, first_line, missing_extra
-from nnassay.data import read_text
+from nnassay.data import path_of, read_text
 from nnassay.runs import folder_here
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -28,7 +28,7 @@ class Adapter:
 
     @classmethod
     def read(cls, given: str | os.PathLike[str]) -> "Adapter":
-        folder = Path(given)
+        folder = path_of(given)
         if not (folder / _CONFIG).is_file():
             inside = sorted(folder.glob(f"*/{_CONFIG}"))
             fault = f"has no {_CONFIG}" if folder.is_dir() else "is not a folder"

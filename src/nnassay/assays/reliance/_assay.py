@@ -15,7 +15,7 @@ from nnassay.assays.reliance._modes import switch_notes
 from nnassay.assays.reliance._page import layout
 from nnassay.assays.reliance._subject import Subject
 from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, slug
-from nnassay.sites import SharesCores, Weights, preserved, tensors_hash
+from nnassay.sites import SharesCores, preserved, weights_hash
 
 _BATCHES_A_JOB = 32
 
@@ -107,7 +107,7 @@ def _manifest(subject: Subject, behaviour: dict[str, str], notes: Sequence[str])
     for arm, condition in conditions.items():
         hashes[f"behaviour of the arm {arm}"] = digest(behaviour[arm])
         if condition.mode is None:
-            hashes[f"weights of the arm {arm}"] = tensors_hash(Weights(condition.model))
+            hashes[f"weights of the arm {arm}"] = weights_hash(condition.model)
     off = conditions[arms.OFF.name]
     return Manifest(
         assay="reliance",

@@ -102,6 +102,7 @@ def claims_for(
             name=arms.HEAD_ACCURACY,
             kind="estimate",
             arm=heads_arm(names),
+            subject=f"the accuracy of the head '{head}'",
             **_about(where | {"head": head}, arms.HEAD_ACCURACY),
         )
         for head in heads

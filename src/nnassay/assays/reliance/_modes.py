@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError
+from nnassay.assays._blame import blamed_on
 from nnassay.sites import Site, edit, find_module, unwrap
 
 _Found = TypeVar("_Found")
@@ -62,17 +63,13 @@ class Mode:
             except BaseException as error:
                 failures.append(error)
 
+        fix = "Correct it; it is entered once for each batch."
         try:
-            self._around(shielded, model, batch)
+            with blamed_on(f"The {self.name}", fix):
+                self._around(shielded, model, batch)
         except InputError:
             if not failures:
                 raise
-        except Exception as error:
-            if not failures:
-                raise InputError(
-                    f"The {self.name} raised {type(error).__name__}: {first_line(error)}. "
-                    "Correct it; it is entered once for each batch."
-                ) from error
         if failures:
             raise failures.pop()
         return found[0]

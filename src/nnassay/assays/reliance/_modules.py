@@ -1,14 +1,12 @@
 """Makes a subject of any module, with the user's items, metric and switch."""
 
-import inspect
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from nnassay._errors import InputError
-from nnassay._seeds import digest
+from nnassay.assays._code_hash import code_hash
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance._config import RelianceConfig
 from nnassay.assays.reliance._given import Given
@@ -16,7 +14,7 @@ from nnassay.assays.reliance._modes import Mode, switch_for
 from nnassay.assays.reliance._scores import accuracy
 from nnassay.assays.reliance._strata import Stratum
 from nnassay.assays.reliance._subject import Condition, Subject
-from nnassay.sites import Site, unwrap
+from nnassay.sites import check_placed, unwrap
 
 
 def module_subject(given: Given, strata: Mapping[str, Any], config: RelianceConfig) -> Subject:
@@ -40,7 +38,7 @@ def module_subject(given: Given, strata: Mapping[str, Any], config: RelianceConf
         given.heads,
         {
             "config": {"model": type(unwrap(given.model)).__name__},
-            "hashes": {f"code of the {name}": digest(_code(each)) for name, each in code.items()},
+            "hashes": {f"code of the {name}": code_hash(each) for name, each in code.items()},
         },
     )
 
@@ -67,19 +65,4 @@ def _check_model(role: str, model: Any, config: RelianceConfig) -> None:
             f"The {role} is a {type(model).__name__}. Give every model as a torch module, or every "
             "model as a language model's name, folder or (model, tokenizer) pair."
         )
-    for weight in model.parameters():
-        device, dtype = str(weight.device), str(weight.dtype).removeprefix("torch.")
-        if not device.startswith(config.device or "") or config.dtype not in (None, dtype):
-            raise InputError(
-                f"The {role} has weights in {dtype} on {device}, and nnassay does not convert a "
-                "model that it is given. Convert it yourself, or leave device and dtype out."
-            )
-
-
-def _code(given: Any) -> str:
-    """As much of a function's text as can be had. The trial covers some of the rest."""
-    with suppress(OSError, TypeError):
-        return inspect.getsource(given)
-    if isinstance(given, list | tuple | set):
-        return " ".join(sorted(map(_code, given)))
-    return str(given) if isinstance(given, str | Site) else type(given).__name__
+    check_placed(model, role, config.device, config.dtype)

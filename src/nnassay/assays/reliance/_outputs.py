@@ -6,21 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from nnassay.assays._batches import logits_in
 from nnassay.sites import unwrap
 
 # Of the largest value: above float32's rounding, and below any change that could matter.
 _TOLERANCE = 1e-5
-
-
-def logits_in(output: Any) -> Tensor | None:
-    """The part named `logits`, or else the first floating-point tensor."""
-    if isinstance(output, Tensor):
-        return output if output.is_floating_point() else None
-    named = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
-    parts = output if isinstance(output, tuple | list) else [named.get("logits"), *named.values()]
-    found = (logits_in(part) for part in parts if isinstance(part, Tensor | tuple | list | Mapping))
-    return next((each for each in found if each is not None), None)
 
 
 @contextmanager
@@ -32,7 +24,7 @@ def watched(model: nn.Module) -> Iterator[list[Tensor]]:
     sketches: list[Tensor] = []
 
     def keep(_: nn.Module, args: Any, output: Any) -> None:
-        if (logits := logits_in(output)) is not None:
+        for logits in _watched_parts(output):
             finite = torch.atleast_2d(logits.float()).nan_to_num(nan=1, posinf=2, neginf=3)
             mix = torch.arange(finite.shape[-1], device=finite.device).cos()
             sketches.append((finite @ mix).flatten().cpu())
@@ -41,6 +33,14 @@ def watched(model: nn.Module) -> Iterator[list[Tensor]]:
         for module in {model, unwrap(model)}:
             stack.enter_context(module.register_forward_hook(keep))
         yield sketches
+
+
+def _watched_parts(output: Any) -> list[Tensor]:
+    """The logits or, where no part is known for them, every floating-point tensor."""
+    if (logits := logits_in(output)) is not None:
+        return [logits]
+    parts = tree_leaves(output if isinstance(output, Mapping) else getattr(output, "__dict__", ()))
+    return [each for each in parts if isinstance(each, Tensor) and each.is_floating_point()]
 
 
 def differ(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

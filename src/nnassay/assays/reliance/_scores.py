@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import default_collate
 
 from nnassay._errors import InputError
-from nnassay.assays.reliance._outputs import logits_in
+from nnassay.assays._batches import as_array, inputs_and_labels, item_scores, logits_in, output_of
 
 _NOT_PAIRS = (
-    "Without a metric, each stratum must be a tuple of two tensors, (inputs, labels), or a list "
-    "or Dataset of such pairs. For other items, give metric(model, batch)."
+    "Without a metric, each stratum must be a tuple (inputs, labels), a dict that holds 'labels', "
+    "or a list, Dataset or DataLoader of those. For other items, give metric(model, batch)."
 )
 
 
@@ -33,12 +34,13 @@ class Scores:
 
 
 def accuracy(model: nn.Module, batch: Any) -> Scores:
-    """The default metric, for batches of (inputs, labels)."""
-    if isinstance(batch, list) and isinstance(batch[0], tuple):
+    """The default metric, for batches of inputs with labels."""
+    if isinstance(batch, list) and all(isinstance(item, tuple | dict) for item in batch):
         batch = default_collate(batch)
-    if not (isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Tensor)):
+    inputs, labels = inputs_and_labels(tree_map_only(np.ndarray, torch.as_tensor, batch))
+    if labels is None or not any(isinstance(each, Tensor) for each in tree_leaves(inputs)):
         raise InputError(_NOT_PAIRS)
-    logits, labels = logits_in(model(batch[0])), torch.as_tensor(batch[1]).cpu()
+    logits, labels = logits_in(output_of(model, inputs)), torch.as_tensor(labels).cpu()
     if logits is None or logits.ndim != 2 or logits.shape[1] < 2 or labels.ndim != 1:
         raise InputError(
             "Without a metric, the model must give logits as [item, class], and each item must "
@@ -59,16 +61,10 @@ def scores_of(returned: Any, count: int) -> Scores:
         if len(returned.values) != count:
             raise InputError(_NOT_PAIRS)
         return returned
-    paired = isinstance(returned, tuple) and len(returned) == 2 and _array(returned[0]).ndim > 0
-    values = _array(returned[0] if paired else returned)
-    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "biuf":
-        raise InputError(
-            f"The metric returned {values.dtype} values of shape {values.shape} for {count} "
-            "items. Return one number for each item, and no mean; for a loss, use "
-            "reduction='none' and negate it."
-        )
+    paired = isinstance(returned, tuple) and len(returned) == 2 and as_array(returned[0]).ndim > 0
+    values = item_scores(returned[0] if paired else returned, count)
     said = {"said": _texts(returned[1], count, "The metric")} if paired else {}
-    return Scores(values.astype(float).ravel().tolist(), said)
+    return Scores(values, said)
 
 
 def head_scores(returned: Any, count: int) -> dict[str, Scores]:
@@ -88,7 +84,7 @@ def head_scores(returned: Any, count: int) -> dict[str, Scores]:
 
 
 def _matches(said: Any, expected: Any, count: int, who: str) -> Scores:
-    said, expected, broken = _array(said), _array(expected), np.zeros(count, dtype=bool)
+    said, expected, broken = as_array(said), as_array(expected), np.zeros(count, dtype=bool)
     if said.ndim == 2 and said.dtype.kind == "f" and len(said) == count:
         said, broken = said.argmax(axis=1), np.isnan(said).any(axis=1)
     texts = {"said": _texts(said, count, who), "expected": _texts(expected, count, who)}
@@ -101,18 +97,9 @@ def _matches(said: Any, expected: Any, count: int, who: str) -> Scores:
 
 
 def _texts(held: Any, count: int, who: str) -> list[str]:
-    values = _array(held)
+    values = as_array(held)
     if values.shape != (count,):
         raise InputError(
             f"{who} gave outputs of shape {values.shape} for {count} items. Give one for each item."
         )
     return [str(value) for value in values.tolist()]
-
-
-def _array(held: Any) -> Any:
-    if isinstance(held, Tensor):
-        held = held.detach().cpu()
-        return (held.double() if held.is_floating_point() else held).numpy()
-    if isinstance(held, list | tuple) and any(isinstance(each, Tensor) for each in held):
-        held = [_array(each) for each in held]
-    return np.asarray(held)

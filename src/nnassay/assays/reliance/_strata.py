@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from nnassay._errors import InputError
+from nnassay.assays._batches import Indexed
 from nnassay.sites import tensors_hash
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -25,11 +27,6 @@ class Stratum:
     items: Any
 
     def __post_init__(self) -> None:
-        if isinstance(self.items, DataLoader):
-            raise InputError(
-                f"The stratum '{self.name}' is a DataLoader, whose order may change between arms. "
-                "Give its .dataset."
-            )
         if not len(self):
             raise InputError(f"The stratum '{self.name}' is empty. Give it items, or leave it out.")
 
@@ -44,43 +41,45 @@ class Stratum:
 
     def batch(self, indices: Sequence[int], device: Any) -> Any:
         """These items in the stratum's own form, with tensors copied to the device."""
-        return _moved(_take(self.items, list(indices)), device)
+        return _moved(self._take(self.items, list(indices)), device)
 
     def digest(self) -> str:
         """A hash of the items' content."""
         content = hashlib.sha256()
         for start in range(0, len(self), 256):
-            _feed(content.update, _take(self.items, list(range(start, len(self))[:256])))
+            _feed(content.update, self._take(self.items, list(range(start, len(self))[:256])))
         return content.hexdigest()
 
     def _lengths(self, held: Any) -> set[int]:
         if isinstance(held, tuple | Mapping):
             columns = held.values() if isinstance(held, Mapping) else held
             return {length for column in columns for length in self._lengths(column)}
+        held = Indexed.of(held, f"'{self.name}'").dataset
         indexed = hasattr(held, "__getitem__") and hasattr(held, "__len__")
         if not indexed or isinstance(held, str | bytes) or getattr(held, "ndim", 1) == 0:
             raise InputError(
                 f"The stratum '{self.name}' has a {type(held).__name__} where items should be. "
-                "Give a list of items, a Dataset, or a tuple of tensors such as (inputs, labels)."
+                "Give a list, a Dataset, a DataLoader, or a tuple such as (inputs, labels)."
             )
         return {len(held)}
 
-
-def _take(held: Any, indices: list[int]) -> Any:
-    if isinstance(held, tuple | Mapping):
-        return _mapped(held, lambda column: _take(column, indices))
-    if isinstance(held, Tensor | np.ndarray):
-        return held[indices]
-    if isinstance(held, pd.DataFrame | pd.Series):
-        return held.iloc[indices]
-    items = [held[i] for i in indices]
-    return default_collate(items) if isinstance(held, Dataset) else items
+    def _take(self, held: Any, indices: list[int]) -> Any:
+        if isinstance(held, tuple | Mapping):
+            return _mapped(held, lambda column: self._take(column, indices))
+        if isinstance(held, Tensor | np.ndarray):
+            return held[indices]
+        if isinstance(held, pd.DataFrame | pd.Series):
+            return held.iloc[indices]
+        if isinstance(held, Dataset | DataLoader):
+            return Indexed.of(held, f"'{self.name}'").batch(indices)
+        return [held[i] for i in indices]
 
 
 def _moved(held: Any, device: Any) -> Any:
     if isinstance(held, Tensor):
         return held.to(device, copy=True)
-    if isinstance(held, tuple | list | dict):
+    # A tokenizer's batch is a UserDict.
+    if isinstance(held, tuple | list | dict | UserDict):
         return _mapped(held, lambda part: _moved(part, device))
     return held
 

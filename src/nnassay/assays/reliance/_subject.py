@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from nnassay._errors import InputError, first_line
 from nnassay._seeds import derive_seed
+from nnassay.assays._blame import blamed_on
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance._claims import heads_arm
 from nnassay.assays.reliance._config import RelianceConfig
@@ -18,6 +18,7 @@ from nnassay.assays.reliance._modes import Mode
 from nnassay.assays.reliance._restore import evaluating
 from nnassay.assays.reliance._scores import Scores, head_scores, scores_of
 from nnassay.assays.reliance._strata import Stratum
+from nnassay.sites import place_of
 
 Function = Callable[[Any, Any], Any]
 """A metric or a heads function: from a model and a batch."""
@@ -32,10 +33,6 @@ class Condition:
     model: nn.Module
     metric: Function
     mode: Mode | None = None
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.model.parameters(), torch.empty(0)).device
 
 
 @dataclass(frozen=True)
@@ -94,27 +91,21 @@ class Subject:
         # The seed leaves the arm out, so that a metric that samples stays paired.
         seed = derive_seed(self.config.seed, stratum, indices.start)
         torch.manual_seed(seed)
-        batch = items.batch(indices, condition.device)
+        device, _ = place_of(condition.model)
+        batch = items.batch(indices, device)
 
         def call() -> _Found:
             torch.manual_seed(seed)
-            try:
+            when = f"in the arm '{arm}', on items {indices[0]} to {indices[-1]} of the stratum"
+            with blamed_on(f"The {name}", "Correct it, and run again.", when=f"{when} '{stratum}'"):
                 return read(function(condition.model, batch), len(indices))
-            except InputError:
-                raise
-            except Exception as error:  # the user's code may fail in any way
-                raise InputError(
-                    f"The {name} raised {type(error).__name__} in the arm '{arm}', on items "
-                    f"{indices[0]} to {indices[-1]} of the stratum '{stratum}': "
-                    f"{first_line(error)}. Correct it, and run again."
-                ) from error
 
         mode = condition.mode
         if mode is None:
             return call()
         if mode.mismatched:
             others = self._partners[stratum][indices].tolist()
-            return mode.run(condition.model, items.batch(others, condition.device), call)
+            return mode.run(condition.model, items.batch(others, device), call)
         return mode.run(condition.model, batch, call)
 
     @cached_property

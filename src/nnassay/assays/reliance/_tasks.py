@@ -1,6 +1,5 @@
 """Tasks as strata of prompts, which are the same for every model."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
 from nnassay.assays.reliance._config import LanguageConfig
-from nnassay.data import Item, Task, Template, load_task, split_task
+from nnassay.data import Item, Task, Template, load_task, load_tasks, split_task
 
 
 class Asked(NamedTuple):
@@ -55,15 +54,7 @@ def prompts_for(given: Any, config: LanguageConfig) -> Prompts:
 def _tasks(given: Any) -> dict[str, Task]:
     if isinstance(given, Mapping):
         return {str(name): load_task(source) for name, source in given.items()}
-    several = isinstance(given, list | tuple) and all(
-        isinstance(each, str | os.PathLike) for each in given
-    )
-    tasks: dict[str, Task] = {}
-    for task in map(load_task, given if several else [given]):
-        if task.name in tasks:
-            raise InputError(f"Two tasks are named '{task.name}'. Drop one, or rename its file.")
-        tasks[task.name] = task
-    return tasks
+    return {task.name: task for task in load_tasks(given)}
 
 
 def _divided(task: Task, config: LanguageConfig) -> tuple[tuple[Item, ...], tuple[Item, ...]]:

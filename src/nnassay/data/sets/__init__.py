@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from nnassay._errors import InputError
+from nnassay.data._text import path_of
 from nnassay.data.sets._built_in import BUILT_IN
 from nnassay.data.sets._cifar import cifar_batches, read_cifar
 from nnassay.data.sets._files import entries
@@ -28,7 +29,7 @@ def load_data_set(source: str | os.PathLike[str], *, regression: bool = False) -
     """
     if isinstance(source, str) and source.casefold() in BUILT_IN:
         return BUILT_IN[source.casefold()]()
-    path = Path(source).expanduser()
+    path = path_of(source)
     try:
         if path.is_dir():
             return _read_folder(path)

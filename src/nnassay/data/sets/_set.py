@@ -71,7 +71,7 @@ class DataSet:
                 f"{self.name} has no test split, and no class has the {_TEST_SHARE} examples "
                 "needed to hold one out. Add examples."
             )
-        note = f"{self.name} has no test split, so a fifth of each class was held out."
+        note = f"A fifth of each class was held out, as {self.name} has no test split."
         return replace(
             self,
             train=Examples(x[~held], y[~held]),

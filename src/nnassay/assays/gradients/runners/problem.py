@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from nnassay._errors import InputError, first_line
+from nnassay.assays._blame import blamed_on
 from nnassay.assays.gradients.runners.double import Double
 from nnassay.assays.gradients.runners.numbers import NoWideForm
 from nnassay.assays.gradients.runners.state import State
@@ -197,17 +198,12 @@ def _weights(outputs: list[Tensor], seed: int) -> list[Tensor]:
     ]
 
 
-@contextmanager
-def _blamed_on_the_user(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, NoWideForm):
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{what} raised {type(error).__name__}: {first_line(error)}. It must run, forward and "
-            "through torch.autograd.grad, with a gradient for each floating-point input."
-        ) from error
+def _blamed_on_the_user(what: str) -> AbstractContextManager[None]:
+    fix = (
+        "It must run, forward and through torch.autograd.grad, with a gradient for each "
+        "floating-point input."
+    )
+    return blamed_on(what, fix, but=NoWideForm)
 
 
 @contextmanager

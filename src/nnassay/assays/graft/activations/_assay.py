@@ -1,11 +1,9 @@
 """Puts a graft of one donor into one recipient together."""
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from nnassay._errors import InputError
@@ -22,7 +20,7 @@ from nnassay.assays.graft.activations._scoring import Metric
 from nnassay.assays.graft.activations._strata import Seen, strata_of
 from nnassay.assays.graft.activations._survey import survey
 from nnassay.runs import Job, Needs, Output, Result
-from nnassay.sites import SharesCores, Site, preserved, tensors_hash, unwrap, usable_device
+from nnassay.sites import SharesCores, Site, placed, preserved, unwrap, weights_hash
 
 _CASE = Case(DONOR, RECIPIENT, kind="donor → recipient")
 
@@ -88,15 +86,9 @@ def run_pair(
 
 
 def _placed(model: Any, role: str, config: ActivationsConfig) -> nn.Module:
-    """The model itself, or a copy if it must move to another device or dtype."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The {role} cannot be a {type(model).__name__}. Give a torch.nn.Module.")
-    device = config.device and torch.empty(0, device=usable_device(config.device)).device
-    dtype = config.dtype and getattr(torch, config.dtype)
-    held = [each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()]
-    if all(device in (None, each.device) and dtype in (None, each.dtype) for each in held):
-        return model
-    return copy.deepcopy(model).to(device, dtype)
+    return placed(model, config.device, config.dtype)
 
 
 def _sites(given: Any) -> tuple[Site, Site]:
@@ -112,7 +104,7 @@ def _sites(given: Any) -> tuple[Site, Site]:
 
 def _hashes(pair: Pair) -> dict[str, str]:
     networks = (*pair.donors, pair.recipient)
-    hashes = {f"weights of the {n.role}": tensors_hash(n.model.state_dict()) for n in networks}
+    hashes = {f"weights of the {n.role}": weights_hash(n.model) for n in networks}
     if pair.metric.function is not None:
         # A function is known by what it gives, to fewer digits than thread counts can change.
         batch = pair.strata.target.fit[:8].batch()

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError
 from nnassay._seeds import digest
+from nnassay.assays._batches import Indexed, inputs_and_labels
 from nnassay.sites import tensors_hash
 
 Take = Callable[[NDArray[np.int64]], tuple[Any, Any]]
 """The inputs and labels at these indices."""
 
 _FORMS = "Give (inputs, labels) as tensors or arrays, a Dataset with a length, or a DataLoader"
-_LABEL_KEYS = ("labels", "label")
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ def items_of(given: Any, name: str, *, labelled: bool = True) -> Items:
     """Raises `InputError` unless `given` holds items, and gives the same ones each time."""
     take: _Arrays | _Dataset
     if isinstance(given, data.DataLoader):
-        take = _Dataset(name, _whole_dataset(given, name), given.collate_fn, labelled)
+        take = _Dataset(Indexed.of(given, name), labelled)
     elif isinstance(given, tuple | list) and len(given) == 2 and labelled:
         take = _Arrays(name, *given)
     elif _is_dataset(given) and (labelled or not isinstance(given, list)):
-        take = _Dataset(name, given, data.default_collate, labelled)
+        take = _Dataset(Indexed.of(given, name), labelled)
     elif labelled or isinstance(given, data.IterableDataset):
         raise InputError(f"The {name} items cannot be a {type(given).__name__}. {_FORMS}.")
     else:
@@ -99,16 +99,6 @@ def _is_dataset(given: Any) -> bool:
         isinstance(given, str | tuple | Mapping | data.IterableDataset)
         or hasattr(given, "__array__")
     )
-
-
-def _whole_dataset(loader: data.DataLoader[Any], name: str) -> Any:
-    plain = isinstance(loader.sampler, data.SequentialSampler | data.RandomSampler)
-    if not plain or loader.batch_size is None:
-        raise InputError(
-            f"The {name} DataLoader draws its own items, and the assay must choose them by index. "
-            "Give a Dataset with a length, or a Subset of it."
-        )
-    return loader.dataset
 
 
 class _Arrays:
@@ -156,33 +146,17 @@ def _stacked(part: Any, name: str) -> Any:
 class _Dataset:
     """Items that are `(inputs, labels)`, or dicts with the key `labels`."""
 
-    name: str
-    dataset: Any
-    collate: Callable[[Any], Any]
+    source: Indexed
     labelled: bool
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.source)
 
     def __call__(self, indices: NDArray[np.int64]) -> tuple[Any, Any]:
-        examples = [self.dataset[int(i)] for i in indices]
-        try:
-            batch = self.collate(examples)
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise InputError(
-                f"The {self.name} items do not stack into a batch: {first_line(error)}. Make them "
-                "tensors of one shape, or give a DataLoader whose collate_fn does."
-            ) from None
-        inputs, labels = batch, None
-        if isinstance(batch, Mapping):
-            inputs = {key: part for key, part in batch.items() if key not in _LABEL_KEYS}
-            labels = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
-        elif isinstance(batch, tuple | list):
-            *arguments, labels = batch if len(batch) > 1 else (*batch, None)
-            inputs = arguments[0] if len(arguments) == 1 else tuple(arguments)
+        inputs, labels = inputs_and_labels(self.source.batch(indices))
         if self.labelled and labels is None:
             raise InputError(
-                f"The {self.name} items have no labels. Make each (inputs, labels), or a dict with "
-                "the key 'labels'."
+                f"The {self.source.name} items have no labels. Make each (inputs, labels), or a "
+                "dict with the key 'labels'."
             )
-        return dict(inputs) if isinstance(inputs, Mapping) else inputs, labels
+        return inputs, labels

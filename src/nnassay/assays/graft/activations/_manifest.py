@@ -11,6 +11,7 @@ from nnassay.assays.graft.activations._pair import Pair
 from nnassay.assays.graft.activations._scan import scan
 from nnassay.evidence import Arm, Role
 from nnassay.runs import Manifest
+from nnassay.sites import dtype_name
 
 
 def manifest_for(
@@ -30,7 +31,7 @@ def manifest_for(
             "seen": pair.strata.seen_fit is not None,
             **pair.config.model_dump(mode="json"),
             "device": [str(each.device) for each in networks],
-            "dtype": [str(each.dtype).removeprefix("torch.") for each in networks],
+            "dtype": [dtype_name(each.dtype) for each in networks],
         },
         hashes=hashes | of_data,
         details={

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError
+from nnassay.assays._batches import arguments, output_of
+from nnassay.assays._blame import blamed_on
 from nnassay.assays.graft.activations._items import Items
-from nnassay.sites import Site, capture, edit
+from nnassay.sites import Site, capture, edit, place_of
 
 MAX_WIDTH = 8192
 
@@ -76,9 +77,7 @@ class Network:
         self.role, self.model = role, model
         # functional_call refuses DataParallel, so weights are named and swapped inside it.
         self.bare = model.module if isinstance(model, nn.DataParallel) else model
-        tensors = [*model.parameters(), *model.buffers()]
-        first = next((each for each in tensors if each.is_floating_point()), torch.empty(0))
-        self.device, self.dtype = first.device, first.dtype
+        self.device, self.dtype = place_of(model)
         sites = [replace(site, path=path) for path in dict.fromkeys([*layers, site.path])]
         # The axis that grows with the batch holds the items, whatever the model's convention.
         two, three = (self.tried(sample[[0] * count], sites) for count in (2, 3))
@@ -87,12 +86,9 @@ class Network:
 
     def output(self, inputs: Any, weights: Mapping[str, Tensor] | None = None) -> Any:
         """The model's output; with `weights`, as if those stood in for its own."""
-        placed = tree_map_only(Tensor, self._placed, inputs)
-        kwargs = placed if isinstance(placed, Mapping) else {}
-        args = () if kwargs else tuple(placed) if isinstance(placed, tuple | list) else (placed,)
         if weights is None:
-            return self.model(*args, **kwargs)
-        return torch.func.functional_call(self.bare, dict(weights), args, dict(kwargs))
+            return output_of(self.model, inputs)
+        return torch.func.functional_call(self.bare, dict(weights), *arguments(self.model, inputs))
 
     def read(self, inputs: Any, taps: Sequence[Tap]) -> tuple[Any, list[Tensor]]:
         """The output, and the state at each tap."""
@@ -121,23 +117,17 @@ class Network:
     def tried(self, items: Items, sites: Sequence[Site]) -> dict[str | Site, Tensor]:
         """The tensor at each site, from a pass whose failure is blamed on the input."""
         inputs = items.batch().inputs
-        try:
-            with capture(self.model, sites) as seen:
-                self.output(inputs)
-        except InputError as error:
-            raise InputError(f"In the {self.role}: {error}") from None
-        except Exception as error:
-            raise InputError(
-                f"The {self.role} fails on the {items.name} inputs: {first_line(error)}. Both "
-                "networks get the same batch: a tensor as the one argument, a tuple as several, "
-                "and a dict as keywords."
-            ) from error
+        fix = (
+            "Both networks get the same batch: a tensor as the one argument, a tuple as several, "
+            "and a dict as keywords."
+        )
+        with blamed_on(f"The {self.role}", fix, when=f"on the {items.name} inputs"):
+            try:
+                with capture(self.model, sites) as seen:
+                    self.output(inputs)
+            except InputError as error:
+                raise InputError(f"In the {self.role}: {error}") from None
         return seen
-
-    def _placed(self, tensor: Tensor) -> Tensor:
-        """A copy, since a model may change its input in place."""
-        dtype = self.dtype if tensor.is_floating_point() else None
-        return tensor.to(self.device, dtype, copy=True)
 
     def _finite(self, tap: Tap, tensor: Tensor) -> Tensor:
         if not tensor.isfinite().all():

@@ -1,15 +1,16 @@
 """How a network's output is scored, and the losses that conventional learning would use."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError
+from nnassay.assays._batches import item_scores, logits_in
+from nnassay.assays._blame import blamed_on
 
 UNLABELLED = -100
 
@@ -31,33 +32,17 @@ class Metric:
 
     def __call__(self, output: Any, labels: Any, count: int) -> list[float]:
         """A score for each of the batch's `count` items."""
-        logits = logits_of(output)
-        if logits is not None:
-            labels = tree_map_only(Tensor, lambda each: each.to(logits.device, copy=True), labels)
-        try:
-            scores = torch.as_tensor((self.function or accuracy)(output, labels))
-        except (TypeError, AttributeError) as error:
-            raise InputError(
-                f"The metric fails on a {type(output).__name__}: {first_line(error)}. It gets the "
-                "model's whole output and the labels, and returns a score for each item."
-            ) from error
-        if scores.shape not in ((count,), (count, 1)):
-            raise InputError(
-                f"The metric gave shape {tuple(scores.shape)} for {count} items. Return one score "
-                "for each item, and not their mean."
-            )
-        return scores.flatten().cpu().double().tolist()
-
-
-def logits_of(output: Any) -> Tensor | None:
-    """The output's `logits` if it has them, and otherwise its first tensor."""
-    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    return next((each for each in [named, *tree_leaves(output)] if isinstance(each, Tensor)), None)
+        first = next((each for each in tree_leaves(output) if isinstance(each, Tensor)), None)
+        if (beside := logits_in(output) if first is None else first) is not None:
+            labels = tree_map_only(Tensor, lambda each: each.to(beside.device, copy=True), labels)
+        fix = "It gets the model's whole output and the labels, and returns a score for each item."
+        with blamed_on("The metric", fix, when=f"on a {type(output).__name__}"):
+            return item_scores((self.function or accuracy)(output, labels), count)
 
 
 def accuracy(output: Any, labels: Any) -> Tensor:
     """Whether the top class is right at every labelled position of an item."""
-    logits = logits_of(output)
+    logits = logits_in(output)
     if fault := _not_classes(logits, labels):
         raise InputError(f"Accuracy cannot be scored, as {fault}. Correct that, {_OWN_METRIC}.")
     assert logits is not None
@@ -68,7 +53,7 @@ def accuracy(output: Any, labels: Any) -> Tensor:
 
 def count_classes(output: Any, labels: Tensor) -> int:
     """For an output that `accuracy` can score."""
-    logits = logits_of(output)
+    logits = logits_in(output)
     assert logits is not None
     return logits.numel() // labels.numel()
 
@@ -89,7 +74,7 @@ def check_labels(labels: Tensor, classes: int, names: Sequence[str]) -> None:
 
 def label_loss(output: Any, labels: Any) -> Tensor | None:
     """Cross-entropy for classes and squared error for real values. None for anything else."""
-    logits = logits_of(output)
+    logits = logits_in(output)
     if logits is None or not isinstance(labels, Tensor):
         return None
     labels = labels.to(logits.device)
@@ -104,7 +89,7 @@ def label_loss(output: Any, labels: Any) -> Tensor | None:
 
 def distillation_loss(output: Any, teacher: Any, labels: Any) -> Tensor | None:
     """Where the labels are classes, the KL divergence at their positions; else squared error."""
-    logits, taught = logits_of(output), logits_of(teacher)
+    logits, taught = logits_in(output), logits_in(teacher)
     if logits is None or taught is None or logits.shape != taught.shape:
         return None
     logits, taught = logits.float(), taught.to(logits.device).float()
@@ -124,7 +109,7 @@ def _classes_last(logits: Tensor, labels: Tensor) -> Tensor:
 def _not_classes(logits: Tensor | None, labels: Any) -> str | None:
     """Says why, unless the labels are classes that these logits rank."""
     if logits is None or not isinstance(labels, Tensor):
-        return "the output or the labels hold no tensor"
+        return "the output has no logits, or the labels are no tensor"
     if labels.is_floating_point():
         return "the labels are not whole numbers of an integer type"
     ranked = _classes_last(logits, labels)

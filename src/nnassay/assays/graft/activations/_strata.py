@@ -9,6 +9,7 @@ import torch
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
+from nnassay.assays._blame import blamed_on
 from nnassay.assays.graft.activations._config import ActivationsConfig
 from nnassay.assays.graft.activations._items import Items, items_of
 
@@ -122,7 +123,8 @@ def _marks(seen: Seen, items: Items, batch_size: int) -> Any:
         )
     marks = []
     for batch in items.batches(batch_size):
-        marked = torch.as_tensor(seen(batch.inputs, batch.labels))
+        with blamed_on("The function `seen`", "It gets a batch's inputs and labels."):
+            marked = torch.as_tensor(seen(batch.inputs, batch.labels))
         if marked.dtype != torch.bool or marked.shape != (len(batch.names),):
             raise InputError(
                 f"`seen` gave {marked.dtype} of shape {tuple(marked.shape)} for "
