@@ -48,21 +48,14 @@ def gradients(
     Example:
       nnassay gradients my_loss.py:make --dtype bfloat16 --out runs/gradients
     """
-    from nnassay.assays.gradients import CLAIM
-    from nnassay.assays.gradients._config import FactoryConfig
-    from nnassay.runs import check_workers
+    from nnassay.assays.gradients import CLAIMS, check_factory
 
-    check_required(require, [CLAIM])
-    given = shared.settings_from(
+    check_required(require, CLAIMS)
+    settings = shared.settings_from(
         config, dtype=dtype, autocast=autocast, seed=seed, device=device, workers=workers
     )
-    check_workers(given.pop("workers", 1))
-    settings = FactoryConfig.of(given)
+    processes = settings.pop("workers", 1)
     named = Factory.named(factory)
-
-    from nnassay.assays.gradients._factory import check_factory
-
     with named.loaded() as make:
-        result = check_factory(make, named.digest, settings)
-    result.save(out)
+        result = check_factory(make, named.digest, settings, out=out, workers=processes)
     conclude(result, out, require)

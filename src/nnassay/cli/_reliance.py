@@ -51,11 +51,9 @@ def reliance(
       nnassay reliance --model openai-community/gpt2 --adapter my-lora \\
         --task morph --task my-pairs.csv --out runs/lora
     """
-    from nnassay.assays import reliance as assay
-    from nnassay.assays.reliance._claims import possible
-    from nnassay.assays.reliance._config import LanguageConfig
+    from nnassay.assays.reliance import reliance_of_adapter, testable_claims
 
-    check_required(require, possible(["on", "off", *["reference"] * bool(reference)]))
+    check_required(require, testable_claims(reference=reference is not None))
     settings = shared.settings_from(
         config,
         shots=shots,
@@ -69,9 +67,7 @@ def reliance(
         workers=workers,
     )
     processes = settings.pop("workers", 1)
-    # A key of the file must be a setting, and never another of the function's arguments.
-    checked = LanguageConfig.of(settings).model_dump()
-    result = assay.reliance(
-        model, task, adapter=adapter, reference=reference, out=out, workers=processes, **checked
+    result = reliance_of_adapter(
+        model, adapter, task, settings, reference=reference, out=out, workers=processes
     )
     conclude(result, out, require)

@@ -21,7 +21,7 @@ class Rule(nn.Module):
     Each training has its own copy of the rule, and seeds torch's global generator. Keep what
     changes in parameters and buffers, which follow the network to its device and into checkpoints.
 
-    Example:
+    Examples:
         >>> import nnassay
         >>> class SignOfGradient(nnassay.Rule):
         ...     def credit(self, step):

@@ -24,7 +24,7 @@ def capture(model: nn.Module, sites: Iterable[str | Site]) -> Iterator[dict[str 
     Each tensor is a detached copy, so later in-place operations leave it alone. When the model
     runs several times in the block, the dictionary holds the latest pass.
 
-    Example:
+    Examples:
         >>> import torch, nnassay
         >>> model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.ReLU(inplace=True))
         >>> with nnassay.capture(model, ["0"]) as seen:
@@ -54,7 +54,7 @@ def edit(
     returns the new one, which is cast to the old one's dtype and broadcast to its shape.
     Gradients flow through the edit.
 
-    Example:
+    Examples:
         >>> import torch, nnassay
         >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.ReLU())
         >>> with nnassay.edit(model, {"0": lambda h: h + 1}):

@@ -40,7 +40,7 @@ def audit(
     backprop and its own twin with frozen blocks. The findings are `stays-finite`, `scale-stable`,
     `reference-valid`, the advisory `no-drift`, `depth-useful`, and each layer's `credit-aligned`.
 
-    Example:
+    Examples:
         >>> import torch, nnassay
         >>> _ = torch.manual_seed(0)
         >>> model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))

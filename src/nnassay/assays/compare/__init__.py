@@ -34,7 +34,7 @@ def compare(
 ) -> Result:
     """Tests whether each treatment beats every baseline and null, in each stratum.
 
-    Example:
+    Examples:
         >>> import pandas as pd, nnassay
         >>> rows = pd.DataFrame({
         ...     "arm": ["ours"] * 4 + ["theirs"] * 4,

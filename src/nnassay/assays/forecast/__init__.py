@@ -103,7 +103,7 @@ def calibration(
     The findings are the estimates `mae`, `relative-mae` and `correlation` for each predictor, with
     `within-correlation` if there are several cells, and `beats-baseline` if there is a baseline.
 
-    Example:
+    Examples:
         >>> import pandas as pd, nnassay
         >>> rows = pd.DataFrame({
         ...     "depth": 2, "width": 64, "init_seed": [0, 1, 2, 3],

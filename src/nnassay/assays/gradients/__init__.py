@@ -32,7 +32,7 @@ def check_gradients(
     The check is made in the dtypes that they have. A wrong gradient's finding names the operation,
     the line, the cause and a remedy. It says nothing of other inputs or weights.
 
-    Example:
+    Examples:
         >>> import torch, nnassay
         >>> x = torch.tensor([7.0], dtype=torch.bfloat16)
         >>> result = nnassay.check_gradients(torch.sigmoid, (x,))

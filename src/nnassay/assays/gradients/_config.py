@@ -9,6 +9,3 @@ class GradientsConfig(ModelSettings):
     """Only a factory's function is moved or cast. Without a device or dtype, its own stands."""
 
     autocast: Named[Literal["bfloat16", "float16"]] | None = None
-
-
-FactoryConfig = GradientsConfig

@@ -8,16 +8,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from nnassay._errors import InputError
-from nnassay.assays._runner import Runner
-from nnassay.assays.gradients._assay import run_check
 from nnassay.assays.gradients._config import GradientsConfig
 from nnassay.assays.gradients.runners.problem import Problem
-from nnassay.runs import Result
 from nnassay.sites import usable_device
-
-
-def check_factory(make: Callable[[], Any], digest: str, config: GradientsConfig) -> Result:
-    return run_check(*made_by(make, config), config, Runner(None), {"factory": digest})
 
 
 def made_by(make: Callable[[], Any], config: GradientsConfig) -> tuple[Callable[..., Any], Any]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnassay._errors import InputError
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from nnassay.assays.reliance._subject import Subject
     from nnassay.lm import ModelSource
 
-__all__ = ["reliance", "testable_claims"]
+__all__ = ["reliance", "reliance_of_adapter", "testable_claims"]
 
 _Prepared = tuple[Callable[[], "Subject"], Sequence[str]]
 
@@ -52,8 +53,8 @@ def reliance(
         model: Any module; or a causal language model as a name, a folder or a
             `(model, tokenizer)` pair. A model that is given comes back as it was.
         strata: For a module, a mapping from each stratum's name to its items: a list, a tensor, a
-            `Dataset`, or a tuple or dictionary of those. For a language model, tasks as
-            `nnassay.graft` takes them, or a mapping from names to tasks.
+            `Dataset`, a `DataLoader`, or a tuple or dictionary of those. For a language model,
+            tasks as `nnassay.graft` takes them, or a mapping from names to tasks.
         metric: `metric(model, batch)` gives a score for each item, where higher is better, or a
             pair of the scores and what the model said. By default, accuracy.
         switch: What turns the add-on off: a context manager, a function that returns one, or the
@@ -85,6 +86,14 @@ def reliance(
     from nnassay.assays.reliance._assay import run_reliance
 
     return run_reliance(make, notes, runner)
+
+
+def reliance_of_adapter(
+    model: str, adapter: Path, tasks: Sequence[str], settings: Mapping[str, Any], **placed: Any
+) -> Result:
+    """For settings from a file, whose keys must never be taken for `reliance`'s own arguments."""
+    checked = LanguageConfig.of(settings).model_dump()
+    return reliance(model, tasks, adapter=adapter, **placed, **checked)
 
 
 def testable_claims(*, reference: bool) -> list[str]:

@@ -56,7 +56,7 @@ class Text:
 def story(facts: Sequence[Fact], rng: Random) -> Text:
     """States the facts, adds 2 to 4 filler sentences, and asks for each fact in a new order.
 
-    Example:
+    Examples:
         >>> " ".join(WORDS[i] for i in story([("sea", "red")], Random(1)).tokens[1:])
         'the sea is red . the cat sat . the cat sat . the dog sat . the bird sat . the sea is red .'
     """

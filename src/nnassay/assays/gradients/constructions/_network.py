@@ -27,7 +27,7 @@ class FloatNetwork:
     Targets are first rounded to the dtype. Each construction is evaluated before it is returned,
     and is refused unless it meets every target bit for bit.
 
-    Example:
+    Examples:
         >>> import nnassay
         >>> net = nnassay.FloatNetwork.through([1, 2], values=[5, 5], gradients=[-3, 0.25])
         >>> [each.tolist() for each in net.evaluate([1, 2])]
