@@ -72,7 +72,8 @@ def test_the_preflight_accepts_the_fast_path(kind, dtype):
 
 
 @pytest.mark.parametrize("kind", tiny.FAST)
-def test_a_model_wide_enough_for_other_kernels_gives_the_same_logits(kind):
+def test_a_model_wide_enough_for_other_kernels_gives_the_same_logits(kind, monkeypatch):
+    monkeypatch.setattr("nnassay.lm._kernels._LINEARS", (torch.nn.functional.linear, torch.addmm))
     model = tiny.wrap(tiny.model(kind, hidden_size=256, initializer_range=0.05))
     with model.running():
         for name, parameter in model.module.named_parameters():

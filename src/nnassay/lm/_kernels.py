@@ -20,10 +20,11 @@ from nnassay.lm._stand_ins import swapped
 _MIN_WIDTH = 256
 
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
-# On AVX2, oneDNN takes nearly twice MKL's time with the transposed weight of an addmm.
-_LINEARS = (
-    (nn.functional.linear, torch.addmm) if _CAPABILITY == "AVX512" else (nn.functional.linear,)
-)
+_PROCESSOR = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+# With the transposed weight of an addmm, oneDNN takes up to twice MKL's time. It wins only on
+# AMD's AVX-512, where MKL is slow.
+_ADDMM_TOO = _CAPABILITY == "AVX512" and any(name in _PROCESSOR for name in ("AMD", "EPYC"))
+_LINEARS = (nn.functional.linear, *[torch.addmm] * _ADDMM_TOO)
 
 
 @contextmanager
