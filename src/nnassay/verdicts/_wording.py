@@ -34,7 +34,7 @@ def finding_for(
         low=low,
         high=high,
         n=estimate.n,
-        method=method_of(estimate, claim.scale),
+        method=estimate.method if claim.agreement else method_of(estimate, claim.scale),
         reason=sentence,
     )
 

@@ -85,6 +85,7 @@ def test_beating_the_baseline(share, verdict):
     finding = found(table.rename(columns={"baseline_gap": "old_gap"}), baseline="Old_Gap")
     errors = [plain.figures(table, column)["mae"] for column in ("good_gap", "baseline_gap")]
     assert finding["beats-baseline"].verdict == verdict
+    assert finding["beats-baseline"].method == "stratified jackknife over seeds, on the log scale"
     assert finding["beats-baseline"].estimate == pytest.approx(errors[0] / errors[1])
 
 
