@@ -15,6 +15,13 @@ _NAMES = {
     "numpy": "NumPy",
     "scipy": "SciPy",
 }
+# Parts of a method's name that would come again for each claim, and what is said once instead.
+_SAID_ONCE = {
+    ", Satterthwaite's degrees of freedom": (
+        "Over several units the variances were added, with Satterthwaite's degrees of freedom."
+    ),
+    " less their overlap": "Their overlap was subtracted where that gave a narrower interval.",
+}
 
 
 def methods(page: Page, judgement: Judgement, manifest: Mapping[str, Any]) -> str:
@@ -32,6 +39,8 @@ def _intervals(judgement: Judgement) -> Iterator[str]:
     used += judgement.contrasts.dropna(subset="low")[["method", "claim"]].itertuples(index=False)
     claims = defaultdict(list)
     for method, claim in used:
+        for part in _SAID_ONCE:
+            method = method.replace(part, "")
         claims[method].append(claim)
     if len(claims) == 1:
         yield f"Findings have 95% intervals ({next(iter(claims))})."
@@ -39,6 +48,7 @@ def _intervals(judgement: Judgement) -> Iterator[str]:
         named = len({claim for _, claim in used}) > 1
         each = (method + f" (for {listed(own)})" * named for method, own in claims.items())
         yield f"Findings have 95% intervals, by these methods: {'; '.join(each)}."
+    yield from (said for part, said in _SAID_ONCE.items() if any(part in each for each, _ in used))
 
 
 def _rule(claims: Sequence[Claim], judgement: Judgement) -> Iterator[str]:

@@ -92,7 +92,7 @@ def method_of_calibration(judgement: Judgement, *, baseline_told: bool = False) 
     if tested:
         baseline = "the baseline" + f" '{tested[0].baselines[0]}'" * (not baseline_told)
         method += (
-            f" To beat {baseline}, the ratio of a predictor's MAE to its MAE had to be below 1."
+            f" A predictor's MAE, over that of {baseline}, had to be below 1."
         )
     return method
 
