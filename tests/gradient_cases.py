@@ -173,6 +173,10 @@ def far_and_near(x):
 
 
 VARIATIONS = {
+    "log of a slice": Case(lambda x: x[0].log() + x[1], at(1e-6, 1, dtype=F16), "log", "overflow"),
+    "root of a slice": Case(
+        lambda x: (x[0] * x[0]).sqrt() + x[1], at(1e-25, 1), "mul", "underflow", 1
+    ),
     "shared-by-float64": Case(torch.tanh, at(30), "tanh", "saturation", 4 * math.exp(-60)),
     "small-in-float64": Case(
         lambda x: x.expm1().sum(), at(-40, 1, dtype=F64), "expm1", "saturation", math.exp(-40)

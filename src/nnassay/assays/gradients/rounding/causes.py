@@ -67,7 +67,9 @@ def _origin(broken: list[Link]) -> Link | None:
 
 def _masked(broken: list[Link]) -> bool:
     """Whether a zero that a selection sent back met a slope that is not finite."""
-    zeros = [each for link in broken if link.step.node for each in link.inputs if each.real == 0]
+    # A zero that is only added, as when the gradients of two slices are joined, does no harm.
+    products = [link for link in broken if link.step.node and not link.additive]
+    zeros = [each for link in products for each in link.inputs if each.real == 0]
     return any(map(_selected_away, zeros))
 
 
