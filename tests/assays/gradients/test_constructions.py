@@ -67,10 +67,10 @@ def test_theorem_3_2_gives_each_band_its_gradient(kind):
 
 
 def test_the_evaluator_equals_a_loop_over_scalars():
-    network, one = host({"activation": "relu"}), np.float32(1)
+    network, zero = host({"activation": "relu"}), np.float32(0)
 
     def dot(weights, values):
-        total = 0 * one
+        total = zero
         for weight, value in zip(weights, values, strict=True):
             total += weight * value
         return total
@@ -78,7 +78,7 @@ def test_the_evaluator_equals_a_loop_over_scalars():
     states, sums = [np.float32(0.3)], []
     for weights, biases in network.layers:
         sums.append([dot(row, states) + bias for row, bias in zip(weights, biases, strict=True)])
-        states = [max(z, 0 * one) for z in sums[-1]]
+        states = [max(z, zero) for z in sums[-1]]
     signals = [np.float32(1.7)]
     for (weights, _), before in zip(network.layers[::-1], [*sums[-2::-1], [1]], strict=True):
         signals = [

@@ -91,9 +91,7 @@ def method_of_calibration(judgement: Judgement, *, baseline_told: bool = False) 
         )
     if tested:
         baseline = "the baseline" + f" '{tested[0].baselines[0]}'" * (not baseline_told)
-        method += (
-            f" A predictor's MAE, over that of {baseline}, had to be below 1."
-        )
+        method += f" A predictor's MAE, over that of {baseline}, had to be below 1."
     return method
 
 

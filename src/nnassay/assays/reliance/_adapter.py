@@ -98,8 +98,9 @@ class Adapter:
             raise InputError(f"{misfit}: {next(iter(lines), first_line(error))}. {fix}") from error
         if keys.missing_keys:
             raise InputError(f"{misfit}: it has no weights for {keys.missing_keys[0]}. {fix}")
-        if keys.unexpected_keys:
-            raise InputError(f"{misfit}: there is no place for {keys.unexpected_keys[0]}. {fix}")
+        # PEFT loads a prompt's embeddings apart, and 0.17 lists them as left over all the same.
+        if extra := [key for key in keys.unexpected_keys if key != "prompt_embeddings"]:
+            raise InputError(f"{misfit}: there is no place for {extra[0]}. {fix}")
         return adapted
 
 
