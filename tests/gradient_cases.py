@@ -173,7 +173,9 @@ def far_and_near(x):
 
 
 VARIATIONS = {
-    "log of a slice": Case(lambda x: x[0].log() + x[1], at(1e-6, 1, dtype=F16), "log", "overflow"),
+    "log of a slice": Case(
+        lambda x: x[0].log() + x[1], at(1e-6, 1, dtype=F16), "log", "overflow", 9.87e5
+    ),
     "root of a slice": Case(
         lambda x: (x[0] * x[0]).sqrt() + x[1], at(1e-25, 1), "mul", "underflow", 1
     ),
