@@ -148,14 +148,14 @@ def test_a_study_honours_both(name, tmp_path):
     assert (DEVICE, "float64") in products.seen
 
 
-@pytest.fixture
-def no_room(monkeypatch):
-    """So little memory that `device_map` leaves most of a tiny model on disk."""
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=200_000))
+def leave_room(monkeypatch, size):
+    """So little memory that `device_map` leaves a part of a tiny model on disk."""
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=size))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
-def test_an_offloaded_model_gives_the_same_rows_and_hashes(at, no_room):
+def test_an_offloaded_model_gives_the_same_rows_and_hashes(at, monkeypatch):
+    leave_room(monkeypatch, 820_000)
     offloaded = []
 
     def watch(module, inputs):
@@ -170,9 +170,9 @@ def test_an_offloaded_model_gives_the_same_rows_and_hashes(at, no_room):
     pd.testing.assert_frame_equal(found, expected, atol=1e-3)
 
 
-def test_an_adapter_goes_on_a_model_that_fits_and_on_no_offloaded_one(at, request):
+def test_an_adapter_goes_on_a_model_that_fits_and_on_no_offloaded_one(at, monkeypatch):
     assert verdicts(reliance(at, device="auto"))
-    request.getfixturevalue("no_room")
+    leave_room(monkeypatch, 200_000)
     with pytest.raises(nnassay.InputError, match="cannot be put on offloaded weights"):
         reliance(at, device="auto")
 
