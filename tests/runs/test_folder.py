@@ -12,6 +12,7 @@ import pytest
 import tables
 
 import nnassay
+from nnassay._catalog import _PAGES
 from nnassay.runs import RunFolder
 
 
@@ -97,17 +98,33 @@ def test_a_newer_format_and_a_strangers_folder_are_refused(copied, tmp_path):
         nnassay.load(copied)
 
 
-@pytest.mark.parametrize("assay", ["compare", "graft"])
-def test_a_format_1_folder_still_opens_whole(command, tmp_path, assay):
-    """These folders are never written again: a change of format must migrate them."""
-    shutil.unpack_archive(Path(__file__).parent / f"format-1-{assay}.tar.xz", tmp_path)
-    stored = json.loads((tmp_path / "findings.json").read_text())["findings"]
-    for found, old in zip(nnassay.load(tmp_path).findings, stored, strict=True):
+def assert_findings_are_the_stored_ones(folder):
+    stored = json.loads((folder / "findings.json").read_text())["findings"]
+    for found, old in zip(nnassay.load(folder).findings, stored, strict=True):
         assert (found.claim, found.where, found.verdict) == (
             old["claim"],
             old["where"],
             old["verdict"],
         )
         assert found.estimate == pytest.approx(old["estimate"])
+
+
+@pytest.mark.parametrize("assay", ["compare", "graft"])
+def test_a_format_1_folder_still_opens_whole(command, tmp_path, assay):
+    """These folders are never written again: a change of format must migrate them."""
+    shutil.unpack_archive(Path(__file__).parent / f"format-1-{assay}.tar.xz", tmp_path)
+    assert_findings_are_the_stored_ones(tmp_path)
     assert command("report", tmp_path)[0] == 0
     assert (tmp_path / "figures/contrasts.pdf").exists()
+
+
+def test_a_format_1_folder_of_every_other_kind_still_opens(command, tmp_path):
+    """Nor are these. They are packed without their artifacts and reports."""
+    shutil.unpack_archive(Path(__file__).parent / "format-1-others.tar.xz", tmp_path)
+    kinds = {"compare", "graft"}
+    for folder in tmp_path.iterdir():
+        kinds.add(json.loads((folder / "manifest.json").read_text())["assay"])
+        assert_findings_are_the_stored_ones(folder)
+        assert command("report", folder)[0] == 0
+        assert any(folder.glob("tables/*.csv"))
+    assert kinds == set(_PAGES)
