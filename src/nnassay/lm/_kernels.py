@@ -20,7 +20,11 @@ from nnassay.lm._stand_ins import swapped
 _MIN_WIDTH = 256
 
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
-_PROCESSOR = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_PROCESSOR = (
+    torch.cpu.get_capabilities().get("cpu_name", "")
+    if hasattr(torch.cpu, "get_capabilities")
+    else ""
+)
 # With the transposed weight of an addmm, oneDNN takes up to twice MKL's time. It wins only on
 # AMD's AVX-512, where MKL is slow.
 _ADDMM_TOO = _CAPABILITY == "AVX512" and any(name in _PROCESSOR for name in ("AMD", "EPYC"))
