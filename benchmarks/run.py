@@ -9,6 +9,8 @@ one thread, unless OMP_NUM_THREADS says otherwise.
 import argparse
 import json
 import os
+import subprocess
+import sys
 from importlib import import_module
 
 BENCHMARKS = ("sweep", "peers", "gradients", "audit", "forecast", "reliance", "graft_activations")
@@ -21,9 +23,13 @@ def main() -> None:
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark {', '.join(unknown)}; use {', '.join(BENCHMARKS)}")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for name in names:
-        for comparison in import_module(name).comparisons():
-            print(json.dumps({"benchmark": name, **comparison}), flush=True)
+    if len(names) > 1:
+        # A process's peak memory never falls, and its children inherit it.
+        for name in names:
+            subprocess.run([sys.executable, __file__, name], check=True)
+        return
+    for comparison in import_module(names[0]).comparisons():
+        print(json.dumps({"benchmark": names[0], **comparison}), flush=True)
 
 
 if __name__ == "__main__":
