@@ -133,6 +133,8 @@ def test_the_dtype_is_honoured(at, assay):
 @needs_device
 @pytest.mark.parametrize("assay", ASSAYS)
 def test_the_device_is_honoured_and_changes_no_verdict(at, assay):
+    if assay is gradients and DEVICE != "cuda":
+        pytest.skip("the check reads storages, and a simulated tensor has none")
     with simulated(), Products() as products:
         result = assay(at, device=DEVICE)
     assert (DEVICE, "float32") in products.seen
