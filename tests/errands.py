@@ -9,7 +9,7 @@ import numpy as np
 
 import nnassay
 from nnassay.evidence import schema
-from nnassay.runs import Job, Manifest, Output, Stage, run
+from nnassay.runs import Job, Manifest, Output, Runner, Stage
 from nnassay.runs._result import _bare_page
 
 
@@ -53,16 +53,14 @@ def run_errands(errands, out, workers, first=None, second=None, device="cpu"):
         Job("second", "second", second or {}, seed=2),
     ]
     last = Job("last", "last", {}, seed=3, needs={job.key: job for job in early})
-    return run(
+    runner = Runner(out, workers, progress=False)
+    return runner.run(
         [Stage("early", early), Stage("late", [last])],
         errands,
         manifest=Manifest(assay="errands", config={"device": device}, hashes={}),
         claims=[],
         schema=schema(),
         layout=_bare_page,
-        out=out,
-        workers=workers,
-        show_progress=False,
     ).evidence
 
 

@@ -4,11 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnassay.assays._runner import Runner
 from nnassay.assays.audit._claims import CLAIMS
 from nnassay.assays.audit._config import RuleConfig
 from nnassay.data import load_data_set
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
     from torch import nn

@@ -7,14 +7,13 @@ from torch import nn
 
 from nnassay._errors import InputError
 from nnassay.assays._examples import data_set_from
-from nnassay.assays._runner import Runner
 from nnassay.assays.audit._config import ModelConfig, RuleConfig
 from nnassay.assays.audit._given_rules import rules_of
 from nnassay.assays.audit._of_model import Extras, audit_model
 from nnassay.assays.audit._of_rules import audit_rules
 from nnassay.data import DataSet, load_data_set
 from nnassay.rules import Rule
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 
 
 def dispatch(

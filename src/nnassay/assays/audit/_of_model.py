@@ -12,7 +12,6 @@ from nnassay._errors import InputError
 from nnassay._seeds import derive_seed, digest
 from nnassay.assays._code_hash import code_hash
 from nnassay.assays._examples import Sample, read_examples
-from nnassay.assays._runner import Runner
 from nnassay.assays.audit._blocks import block_paths
 from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import MIN_EXAMPLES, ModelConfig
@@ -24,7 +23,7 @@ from nnassay.assays.audit._twin import fresh_twin
 from nnassay.assays.audit.diagnostics import shuffled
 from nnassay.data import check_labels, labels_of
 from nnassay.rules import Rule
-from nnassay.runs import Manifest, Result
+from nnassay.runs import Manifest, Result, Runner
 from nnassay.sites import (
     dtype_name,
     place_of,

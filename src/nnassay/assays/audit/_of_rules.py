@@ -8,7 +8,6 @@ import torch
 
 from nnassay._seeds import digest
 from nnassay.assays._code_hash import code_hash
-from nnassay.assays._runner import Runner
 from nnassay.assays.audit._cases import Case, cases_of, plan
 from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import RuleConfig
@@ -18,7 +17,7 @@ from nnassay.assays.audit._rows import SCHEMA
 from nnassay.assays.audit._rule_jobs import RuleJobs
 from nnassay.data import DataSet
 from nnassay.rules import Rule
-from nnassay.runs import Manifest, Result
+from nnassay.runs import Manifest, Result, Runner
 from nnassay.sites import preserved, weights_hash
 
 

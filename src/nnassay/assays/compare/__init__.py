@@ -5,13 +5,12 @@ from typing import Literal
 
 import pandas as pd
 
-from nnassay.assays._runner import Runner
 from nnassay.assays._settings import Settings
 from nnassay.assays.compare._claims import CLAIM, claims_for
 from nnassay.assays.compare._page import layout
 from nnassay.assays.compare._rows import evidence_from
 from nnassay.data import table_digest
-from nnassay.runs import Manifest, Result
+from nnassay.runs import Manifest, Result, Runner
 
 __all__ = ["CLAIM", "CLAIMS", "compare"]
 

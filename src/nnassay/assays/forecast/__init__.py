@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import pandas as pd
 
 from nnassay._errors import InputError
-from nnassay.assays._runner import Runner
 from nnassay.assays.forecast._calibration_page import layout
 from nnassay.assays.forecast._claims import BEATS_BASELINE, COSTS_LOSS, calibration_claims
 from nnassay.assays.forecast._config import CalibrationConfig, ForecastConfig
@@ -15,7 +14,7 @@ from nnassay.assays.forecast._examples import batch_of
 from nnassay.assays.forecast._table import evidence_from
 from nnassay.data import table_digest
 from nnassay.evidence import Role
-from nnassay.runs import Manifest, Result
+from nnassay.runs import Manifest, Result, Runner
 
 if TYPE_CHECKING:
     from torch import nn

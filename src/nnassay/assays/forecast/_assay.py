@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from nnassay._seeds import digest
-from nnassay.assays._runner import Runner
 from nnassay.assays.forecast._arms import BASELINE, SCHEMA, cell_name
 from nnassay.assays.forecast._claims import calibration_claims, cell_claims, units_of
 from nnassay.assays.forecast._config import ForecastConfig
@@ -22,7 +21,7 @@ from nnassay.assays.forecast._networks import (
     own_networks,
 )
 from nnassay.assays.forecast._page import layout
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage
+from nnassay.runs import Job, Manifest, Needs, Output, Result, Runner, Stage
 from nnassay.sites import (
     SharesCores,
     dtype_name,

@@ -4,10 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from nnassay.assays._runner import Runner
 from nnassay.assays.gradients._claims import CLAIM
 from nnassay.assays.gradients._config import GradientsConfig
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from nnassay.assays._runner import Runner
 from nnassay.assays.gradients._checker import Checker, unfused
 from nnassay.assays.gradients._claims import SCHEMA, Outcome, claim_for
 from nnassay.assays.gradients._config import GradientsConfig
@@ -17,7 +16,7 @@ from nnassay.assays.gradients._page import layout
 from nnassay.assays.gradients.runners.numbers import NoWideForm
 from nnassay.assays.gradients.runners.problem import Problem
 from nnassay.evidence import to_table
-from nnassay.runs import Manifest, Result
+from nnassay.runs import Manifest, Result, Runner
 from nnassay.sites import dtype_name, tensors_hash
 
 

@@ -4,12 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnassay.assays._runner import Runner
 from nnassay.assays.graft._claims import CLAIMS
 from nnassay.assays.graft._config import GraftConfig
 from nnassay.assays.graft._prompts import prepare_tasks
 from nnassay.data import Task, TaskSource
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
     from nnassay.lm import ModelSource

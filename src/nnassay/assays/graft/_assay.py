@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from nnassay.assays._runner import Runner
 from nnassay.assays.graft import _fit, _held_out, _select
 from nnassay.assays.graft._arms import SCHEMA
 from nnassay.assays.graft._bench import Bench
@@ -15,7 +14,7 @@ from nnassay.assays.graft._page import layout
 from nnassay.assays.graft._plan import plan
 from nnassay.assays.graft._prompts import TaskPrompts
 from nnassay.lm import TOLERANCES, ModelSource
-from nnassay.runs import Job, Needs, Output, Result
+from nnassay.runs import Job, Needs, Output, Result, Runner
 from nnassay.sites import SharesCores, preserved
 
 _JOBS: dict[str, Callable[[Bench, Job, Needs], Output]] = {

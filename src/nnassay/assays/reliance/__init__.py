@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnassay._errors import InputError
-from nnassay.assays._runner import Runner
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance._adapter import Adapter
 from nnassay.assays.reliance._claims import possible
 from nnassay.assays.reliance._config import MAX_STRATA, LanguageConfig, RelianceConfig
 from nnassay.assays.reliance._given import Given
 from nnassay.assays.reliance._tasks import prompts_for
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
     from torch import nn

@@ -6,7 +6,6 @@ from typing import Any
 
 from nnassay._errors import InputError
 from nnassay._seeds import digest
-from nnassay.assays._runner import Runner
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance import _checks
 from nnassay.assays.reliance._claims import claims_for
@@ -14,7 +13,7 @@ from nnassay.assays.reliance._config import MAX_ITEMS
 from nnassay.assays.reliance._modes import switch_notes
 from nnassay.assays.reliance._page import layout
 from nnassay.assays.reliance._subject import Subject
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, slug
+from nnassay.runs import Job, Manifest, Needs, Output, Result, Runner, Stage, slug
 from nnassay.sites import SharesCores, preserved, weights_hash
 
 _BATCHES_A_JOB = 32

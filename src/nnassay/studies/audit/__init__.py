@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from nnassay._errors import InputError
-from nnassay.assays._runner import Runner
 from nnassay.assays.audit import CLAIMS, audit_each
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 
 __all__ = ["CLAIMS", "run"]
 

@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from nnassay.assays._runner import Runner
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 from nnassay.studies.floating_point._claims import CLAIMS
 from nnassay.studies.floating_point._config import SIZES, StudyConfig
 

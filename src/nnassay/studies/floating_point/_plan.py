@@ -1,9 +1,8 @@
 """One job for each construction, format and activation."""
 
 from nnassay._seeds import derive_seed
-from nnassay.assays._runner import Runner
 from nnassay.assays.gradients.constructions._evaluator import refuse_flush_to_zero
-from nnassay.runs import Job, Manifest, Result, Stage, slug
+from nnassay.runs import Job, Manifest, Result, Runner, Stage, slug
 from nnassay.studies.floating_point._claims import CONSTRUCTIONS, SCHEMA, claims_for
 from nnassay.studies.floating_point._config import StudyConfig
 from nnassay.studies.floating_point._measure import Measure

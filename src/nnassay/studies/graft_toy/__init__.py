@@ -3,9 +3,8 @@
 import os
 from typing import Any
 
-from nnassay.assays._runner import Runner
 from nnassay.assays.graft.activations._claims import CLAIMS as _OF_THE_ASSAY
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 from nnassay.studies.graft_toy._config import SIZES, ToyConfig
 
 __all__ = ["CLAIMS", "run"]

@@ -7,7 +7,6 @@ from itertools import product
 import torch
 
 from nnassay._seeds import derive_seed
-from nnassay.assays._runner import Runner
 from nnassay.assays.graft.activations import _arms as arms
 from nnassay.assays.graft.activations._claims import CROSSED, MATCHED, Claims
 from nnassay.assays.graft.activations._manifest import manifest_for
@@ -16,7 +15,7 @@ from nnassay.assays.graft.activations._plan import JOBS, Case, plan
 from nnassay.assays.graft.activations._scoring import Metric
 from nnassay.assays.graft.activations._strata import strata_of
 from nnassay.assays.graft.activations._survey import survey
-from nnassay.runs import Artifact, Job, Needs, Output, Result, Stage, slug
+from nnassay.runs import Artifact, Job, Needs, Output, Result, Runner, Stage, slug
 from nnassay.sites import SharesCores, Site, preserved, usable_device
 from nnassay.studies.graft_toy import _programs
 from nnassay.studies.graft_toy._config import ToyConfig

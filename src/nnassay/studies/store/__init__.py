@@ -4,8 +4,7 @@ import os
 from typing import Any
 
 from nnassay._errors import InputError
-from nnassay.assays._runner import Runner
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 from nnassay.studies.store._claims import CLAIMS
 from nnassay.studies.store._config import SIZES, StoreConfig
 from nnassay.studies.store._corpus import FromFile, Generated

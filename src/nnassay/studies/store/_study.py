@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from nnassay._seeds import derive_seed
-from nnassay.assays._runner import Runner
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance import reliance
 from nnassay.evidence import schema
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, slug
+from nnassay.runs import Job, Manifest, Needs, Output, Result, Runner, Stage, slug
 from nnassay.sites import SharesCores, preserved, usable_device
 from nnassay.studies.store import _probes as probes
 from nnassay.studies.store._claims import PRIOR, arm_name, claims

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 from nnassay.studies.verdicts._claims import CLAIMS
 from nnassay.studies.verdicts._config import SIZES, StudyConfig
 
@@ -16,4 +16,4 @@ def run(
     config = StudyConfig.of(SIZES[size] | settings)
     from nnassay.studies.verdicts._plan import run_study
 
-    return run_study(config, out, workers)
+    return run_study(config, Runner(out, workers))

@@ -1,11 +1,9 @@
 """One job for each design, effect and block of tables."""
 
-import os
-
 import numpy as np
 
 from nnassay._seeds import derive_seed
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Stage, check_workers, run, slug
+from nnassay.runs import Job, Manifest, Needs, Output, Result, Runner, Stage, slug
 from nnassay.studies.verdicts import _claims as words
 from nnassay.studies.verdicts._config import StudyConfig
 from nnassay.studies.verdicts._designs import DESIGNS
@@ -14,8 +12,7 @@ from nnassay.studies.verdicts._page import layout
 _BLOCK = 500
 
 
-def run_study(config: StudyConfig, out: str | os.PathLike[str], workers: int) -> Result:
-    check_workers(workers)
+def run_study(config: StudyConfig, runner: Runner) -> Result:
     jobs = [
         Job(
             key=slug(design, effect, f"{first:05}"),
@@ -31,15 +28,13 @@ def run_study(config: StudyConfig, out: str | os.PathLike[str], workers: int) ->
         for effect in (words.NONE, words.PLANTED)
         for first in range(0, config.tables, _BLOCK)
     ]
-    return run(
+    return runner.run(
         [Stage("simulate", jobs)],
         _Simulate(),
         manifest=Manifest(assay="verdicts", config=config.model_dump(), hashes={}),
         claims=words.claims_for(config.designs),
         schema=words.SCHEMA,
         layout=layout,
-        out=out,
-        workers=workers,
     )
 
 

@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nnassay.assays._runner import Runner
 from nnassay.assays.graft.activations._config import ActivationsConfig
-from nnassay.runs import Result
+from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
     from torch import nn

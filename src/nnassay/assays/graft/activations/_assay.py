@@ -8,7 +8,6 @@ from torch import nn
 
 from nnassay._errors import InputError
 from nnassay._seeds import digest
-from nnassay.assays._runner import Runner
 from nnassay.assays.graft.activations._arms import SCHEMA, Design
 from nnassay.assays.graft.activations._claims import MATCHED, Claims
 from nnassay.assays.graft.activations._config import ActivationsConfig
@@ -19,7 +18,7 @@ from nnassay.assays.graft.activations._plan import JOBS, Case, plan
 from nnassay.assays.graft.activations._scoring import Metric
 from nnassay.assays.graft.activations._strata import Seen, strata_of
 from nnassay.assays.graft.activations._survey import survey
-from nnassay.runs import Job, Needs, Output, Result
+from nnassay.runs import Job, Needs, Output, Result, Runner
 from nnassay.sites import SharesCores, Site, placed, preserved, unwrap, weights_hash
 
 _CASE = Case(DONOR, RECIPIENT, kind="donor → recipient")
