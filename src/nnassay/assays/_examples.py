@@ -167,14 +167,18 @@ def _tensor(value: Any, place: str) -> Tensor:
 
 def _joined(batches: Iterable[tuple[str, Sample]]) -> Sample:
     kept: list[Sample] = []
-    size = 0
+    size, first = 0, ""
     for place, batch in batches:
-        if kept and _shapes(batch) != _shapes(kept[0]):
+        columns = batch.columns
+        shapes = ", ".join(f"{k} {tuple(v.shape[1:])}".strip() for k, v in columns.items())
+        if not kept:
+            first = shapes
+        if shapes != first:
             raise InputError(
-                f"{place} has inputs of shape {_shapes(batch)}, and the first of "
-                f"{_shapes(kept[0])}. Resize or pad them all to one size."
+                f"{place} has inputs of shape {shapes}, and the first of {first}. Resize or pad "
+                "them all to one size."
             )
-        size += sum(column.nbytes for column in batch.columns.values())
+        size += sum(column.nbytes for column in columns.values())
         if size > MAX_BYTES:
             raise InputError(f"The examples take over {MAX_BYTES >> 30} GB. Give fewer of them.")
         kept.append(batch)
@@ -182,7 +186,3 @@ def _joined(batches: Iterable[tuple[str, Sample]]) -> Sample:
         raise InputError(f"The data holds no examples. {_FORMS}")
     inputs = tree_map(lambda *parts: torch.cat(parts), *(batch.inputs for batch in kept))
     return Sample(inputs, torch.cat([batch.labels for batch in kept]))
-
-
-def _shapes(batch: Sample) -> str:
-    return ", ".join(f"{k} {tuple(v.shape[1:])}".strip() for k, v in batch.columns.items())
