@@ -34,7 +34,7 @@ def study(
       audit           six learning rules beside their frozen twins
       forecast        the gap of feedback alignment, foretold from its first steps
       floating-point  networks whose computed gradient is anything one likes
-      store           a memory store that overrules its model
+      store           why a model with a memory store fails on new objects
       verdicts        how often nnassay's own verdicts are wrong
 
     \b
