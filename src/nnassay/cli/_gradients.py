@@ -48,9 +48,9 @@ def gradients(
     Example:
       nnassay gradients my_loss.py:make --dtype bfloat16 --out runs/gradients
     """
-    from nnassay.assays.gradients import CLAIMS, check_factory
+    from nnassay.assays.gradients import CLAIM, check_factory
 
-    check_required(require, CLAIMS)
+    check_required(require, [CLAIM])
     settings = shared.settings_from(
         config, dtype=dtype, autocast=autocast, seed=seed, device=device, workers=workers
     )

@@ -12,9 +12,7 @@ from nnassay.assays.compare._rows import evidence_from
 from nnassay.data import table_digest
 from nnassay.runs import Manifest, Result, Runner
 
-__all__ = ["CLAIM", "CLAIMS", "compare"]
-
-CLAIMS = (CLAIM,)
+__all__ = ["CLAIM", "compare"]
 
 
 class _CompareSettings(Settings):

@@ -19,9 +19,8 @@ from nnassay.runs import Manifest, Result, Runner
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["BEATS_BASELINE", "CLAIMS", "COSTS_LOSS", "calibration", "forecast", "forecast_with"]
+__all__ = ["BEATS_BASELINE", "COSTS_LOSS", "calibration", "forecast", "forecast_with"]
 
-CLAIMS = (COSTS_LOSS, BEATS_BASELINE)
 MAX_RUNS = 100_000
 
 Data = str | os.PathLike[str] | tuple[Any, Any]

@@ -11,9 +11,8 @@ from nnassay.runs import Result, Runner
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["CLAIM", "CLAIMS", "assert_gradients", "check_factory", "check_gradients"]
+__all__ = ["CLAIM", "assert_gradients", "check_factory", "check_gradients"]
 
-CLAIMS = (CLAIM,)
 _MOST_LISTED = 10
 
 
@@ -64,14 +63,13 @@ def check_factory(
     *,
     out: str | os.PathLike[str] | None,
     workers: int = 1,
-    progress: bool = True,
 ) -> Result:
     """`check_gradients` of the `(fn, inputs)` that a factory makes, moved and cast as asked.
 
     Args:
         digest: Tells this factory's code from another's.
     """
-    config, runner = GradientsConfig.of(settings), Runner(out, workers, progress)
+    config, runner = GradientsConfig.of(settings), Runner(out, workers)
 
     from nnassay.assays.gradients._assay import run_check
     from nnassay.assays.gradients._factory import made_by
