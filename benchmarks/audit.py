@@ -30,7 +30,7 @@ from nnassay.assays.audit._config import RuleConfig
 from nnassay.assays.audit._feed import Feed
 from nnassay.assays.audit._training import Training
 from nnassay.data import data_set_of
-from nnassay.rules import RULES
+from nnassay.training import RULES
 
 IMAGES, CLASSES, WIDTH, BATCH, RATE = 12_800, 10, 256, 128, 1e-3
 ROUNDS = 3

@@ -4,8 +4,8 @@ import sys
 import pytest
 from hypothesis import settings
 
-# No test may reach the hub. Subprocesses inherit this.
-os.environ["HF_HUB_OFFLINE"] = "1"
+# Only `HF_HUB_OFFLINE=0 pytest -m download` may reach the hub. Subprocesses inherit this.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from nnassay.assays.graft import graft
     from nnassay.assays.graft.activations import graft_activations
     from nnassay.assays.reliance import reliance
-    from nnassay.rules import Rule
     from nnassay.runs import Result, on_ray
     from nnassay.sites import Site, capture, edit
+    from nnassay.training import Rule
     from nnassay.verdicts import Finding
 
 __all__ = [
@@ -50,7 +50,7 @@ _HOMES = {
     "FloatNetwork": "assays.gradients.constructions",
     "InputError": "_errors",
     "Result": "runs",
-    "Rule": "rules",
+    "Rule": "training",
     "Site": "sites",
     "assert_gradients": "assays.gradients",
     "audit": "assays.audit",

@@ -2,6 +2,8 @@
 
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -22,3 +24,22 @@ def missing_extra(extra: str, needed_for: str) -> InputError:
     """Each extra is the one package of its name. A bare `pip` may be another environment's."""
     command = shlex.join([sys.executable, "-m", "pip", "install", extra])
     return InputError(f"{needed_for} needs the extra nnassay[{extra}]. Install it with: {command}")
+
+
+@contextmanager
+def blamed_on(
+    who: str, fix: str, *, when: str = "", but: type[Exception] = InputError
+) -> Iterator[None]:
+    """The user's code may fail in any way. Its own traceback stays, as the cause.
+
+    Args:
+        when: Follows the error's type, as in "raised KeyError on the first batch".
+        but: One more kind of error that is not the user's, and passes as it is.
+    """
+    try:
+        yield
+    except (InputError, MemoryError, but):
+        raise
+    except Exception as error:
+        kind = f"{type(error).__name__} {when}".strip()
+        raise InputError(f"{who} raised {kind}: {first_line(error)}. {fix}") from error

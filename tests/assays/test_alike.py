@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import nnassay
-from nnassay.assays._code_hash import code_hash
+from nnassay.models import code_hash
 
 X, Y = planted_grafts.stratum(1, 60)
 

@@ -19,8 +19,8 @@ from torch import nn
 
 import nnassay
 from nnassay.report import _drawing
-from nnassay.rules import RULES
 from nnassay.studies.verdicts._designs import DESIGNS
+from nnassay.training import RULES
 
 ROWS = tables.two_arms(([1, 2, 4], [0, 0, 1]), ("seed",))
 ONE_DESIGN = f"tables = 3\ndesigns = ['{next(iter(DESIGNS))}']"

@@ -2,7 +2,17 @@
 
 from nnassay.runs._command import Command, recording
 from nnassay.runs._folder import RunFolder
-from nnassay.runs._job import Artifact, Checkpoint, Job, Measure, Needs, Output, Stage, slug
+from nnassay.runs._job import (
+    Artifact,
+    Checkpoint,
+    Dispatcher,
+    Job,
+    Measure,
+    Needs,
+    Output,
+    Stage,
+    slug,
+)
 from nnassay.runs._manifest import Manifest
 from nnassay.runs._progress import progress
 from nnassay.runs._result import Layout, Result, read_result
@@ -13,6 +23,7 @@ __all__ = [
     "Artifact",
     "Checkpoint",
     "Command",
+    "Dispatcher",
     "Job",
     "Layout",
     "Manifest",

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -57,6 +58,7 @@ class Job:
         seed: Derived from labels, never from the order of work.
         needs: The earlier jobs whose artifacts it reads, under the names that it reads them by.
         keep: Whether its artifact stays in the finished folder, or is only for later jobs.
+        do: `do(context, job, needs)` does the job, where a `Dispatcher` is the measure.
         checkpoint: Set by `run`, as it hands the job to `measure`.
     """
 
@@ -67,6 +69,7 @@ class Job:
     needs: Mapping[str, "Job"] = field(default_factory=dict)
     keep: bool = False
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    do: "Callable[[Any, Job, Needs], Output] | None" = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,25 @@ class Measure(Protocol):
 
     def share_machine(self, workers: int) -> None:
         """Called once in each local worker, which should then take only its share of the cores."""
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    """The measure of every assay: it calls each job's own `do`.
+
+    Attributes:
+        context: What all the jobs work on, such as models and items. Each worker has a copy.
+    """
+
+    context: Any
+
+    def __call__(self, job: Job, needs: Needs) -> Output:
+        assert job.do is not None
+        return job.do(self.context, job, needs)
+
+    def share_machine(self, workers: int) -> None:
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
 
 def slug(*parts: str) -> str:

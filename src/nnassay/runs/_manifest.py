@@ -30,6 +30,8 @@ class Manifest(BaseModel):
     Attributes:
         config: Every setting that can change a row.
         hashes: Of the weights, tokenizers and data.
+        probes: What each arm or function gave on a few items from across the data. Code cannot be
+            hashed in full, so a folder is resumed only if these come out the same again.
         details: Facts about the inputs that the report shows, such as the splits' sizes.
         notes: What the user should know of how the inputs were read.
         command: What started the run, if a command did. It takes no part in resuming.
@@ -43,6 +45,7 @@ class Manifest(BaseModel):
     assay: str
     config: dict[str, Any]
     hashes: dict[str, str]
+    probes: dict[str, list[float | None]] = {}
     details: dict[str, Any] = {}
     notes: list[str] = []
     versions: dict[str, str] = Field(default_factory=_versions)

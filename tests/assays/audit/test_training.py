@@ -21,8 +21,8 @@ from nnassay.assays.audit._config import RuleConfig
 from nnassay.assays.audit._feed import Feed, cropped_and_flipped
 from nnassay.assays.audit._training import Training
 from nnassay.data import data_set_of
-from nnassay.rules import RULES
 from nnassay.runs import Result
+from nnassay.training import RULES
 
 EXAMPLE = Path(__file__).parents[3] / "examples/new_rule.py"
 TINY = {"seeds": 1, "depth": 1, "width": 8, "epochs": 3, "batch_size": 16, "probe": 4}

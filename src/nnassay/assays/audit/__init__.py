@@ -84,7 +84,7 @@ def audit_each(setups: Sequence[tuple[str, dict[str, Any]]], data: str, runner: 
     configs = [(name, RuleConfig.of(settings)) for name, settings in setups]
     loaded = load_data_set(data)
     from nnassay.assays.audit._of_rules import audit_rules
-    from nnassay.rules import RULES
+    from nnassay.training import RULES
 
     rules = [(RULES[name](), config) for name, config in configs]
     return audit_rules(rules, loaded, runner)

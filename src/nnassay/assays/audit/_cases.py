@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from nnassay.assays.audit._config import RuleConfig
 from nnassay.assays.audit._rows import Subject
-from nnassay.rules import Rule
 from nnassay.runs import Job, Stage, slug
+from nnassay.training import Rule
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
-from nnassay.assays._batches import logits_in, output_of
+from nnassay.models import logits_in, output_of
 from nnassay.sites import Site, edit
 
 Inputs = Tensor | tuple[Tensor, ...] | Mapping[str, Tensor]

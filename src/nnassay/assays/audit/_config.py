@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator
 
-from nnassay.assays._settings import ModelSettings, Sorted
+from nnassay._settings import ModelSettings, Sorted
 from nnassay.verdicts import MIN_DRAWS
 
 MIN_EXAMPLES = 4

@@ -6,14 +6,14 @@ from typing import Any
 from torch import nn
 
 from nnassay._errors import InputError
-from nnassay.assays._examples import data_set_from
 from nnassay.assays.audit._config import ModelConfig, RuleConfig
 from nnassay.assays.audit._given_rules import rules_of
 from nnassay.assays.audit._of_model import Extras, audit_model
 from nnassay.assays.audit._of_rules import audit_rules
 from nnassay.data import DataSet, load_data_set
-from nnassay.rules import Rule
+from nnassay.data.examples import data_set_from
 from nnassay.runs import Result, Runner
+from nnassay.training import Rule
 
 
 def dispatch(

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from nnassay._errors import InputError
-from nnassay.assays._blame import blamed_on
-from nnassay.rules import RULES, Rule
+from nnassay._errors import InputError, blamed_on
 from nnassay.runs import slug
+from nnassay.training import RULES, Rule
 
 RuleSource = str | Rule | type[Rule]
 

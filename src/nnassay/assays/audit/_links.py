@@ -8,8 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError
-from nnassay.assays._blame import blamed_on
+from nnassay._errors import InputError, blamed_on
 from nnassay.assays.audit._chain import Chain, Inputs, logits_of
 from nnassay.sites import Site, edit, unwrap
 

@@ -7,16 +7,16 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from nnassay._errors import blamed_on
 from nnassay._seeds import derive_seed
-from nnassay.assays._blame import blamed_on
-from nnassay.assays._examples import Sample
 from nnassay.assays.audit._chain import Chain, Trace
 from nnassay.assays.audit._rows import Row, Subject
 from nnassay.assays.audit._twin import trained_twin
 from nnassay.assays.audit.diagnostics import accuracy_rows, health_rows, layer_rows
-from nnassay.rules import checked_credits
+from nnassay.data.examples import Sample
 from nnassay.runs import Job, Needs, Output, Stage
 from nnassay.sites import SharesCores
+from nnassay.training import checked_credits
 
 Credit = Callable[[list[Tensor], Tensor], Sequence[Tensor | None]]
 Frozen = nn.Module | float | Callable[[nn.Module], object]

@@ -10,8 +10,6 @@ from torch import nn
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed, digest
-from nnassay.assays._code_hash import code_hash
-from nnassay.assays._examples import Sample, read_examples
 from nnassay.assays.audit._blocks import block_paths
 from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import MIN_EXAMPLES, ModelConfig
@@ -22,7 +20,8 @@ from nnassay.assays.audit._rows import SCHEMA, Row, Subject
 from nnassay.assays.audit._twin import fresh_twin
 from nnassay.assays.audit.diagnostics import shuffled
 from nnassay.data import check_labels, labels_of
-from nnassay.rules import Rule
+from nnassay.data.examples import Sample, read_examples
+from nnassay.models import code_hash
 from nnassay.runs import Manifest, Result, Runner
 from nnassay.sites import (
     dtype_name,
@@ -33,6 +32,7 @@ from nnassay.sites import (
     unwrap,
     weights_hash,
 )
+from nnassay.training import Rule
 
 _NAME = "model"
 # A pass takes as many examples as hold this many input numbers: 6 images of 224×224.

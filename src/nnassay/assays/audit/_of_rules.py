@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from nnassay._seeds import digest
-from nnassay.assays._code_hash import code_hash
 from nnassay.assays.audit._cases import Case, cases_of, plan
 from nnassay.assays.audit._claims import claims_for
 from nnassay.assays.audit._config import RuleConfig
@@ -16,9 +15,10 @@ from nnassay.assays.audit._preflight import settled, starts_alike, tried_network
 from nnassay.assays.audit._rows import SCHEMA
 from nnassay.assays.audit._rule_jobs import RuleJobs
 from nnassay.data import DataSet
-from nnassay.rules import Rule
+from nnassay.models import code_hash
 from nnassay.runs import Manifest, Result, Runner
 from nnassay.sites import preserved, weights_hash
+from nnassay.training import Rule
 
 
 def audit_rules(

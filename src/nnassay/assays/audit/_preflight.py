@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError
-from nnassay.assays._blame import blamed_on
+from nnassay._errors import InputError, blamed_on
 from nnassay.assays.audit._config import MIN_EXAMPLES, RuleConfig
 from nnassay.assays.audit._feed import Feed
 from nnassay.assays.audit._training import Training
 from nnassay.data import DataSet, Examples
-from nnassay.rules import Rule
 from nnassay.sites import tensors_hash, usable_device, weights_hash
+from nnassay.training import Rule
 
 MAX_SIZE = 1 << 28
 """Of depth × width², where the MLP has half a billion parameters."""

@@ -20,9 +20,9 @@ from nnassay.assays.audit.diagnostics import (
     shuffled,
 )
 from nnassay.data import DataSet
-from nnassay.rules import Step, credits_of
 from nnassay.runs import Artifact, Job, Needs, Output
 from nnassay.sites import SharesCores
+from nnassay.training import Step, credits_of
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from nnassay.assays.audit._chain import Chain
 from nnassay.assays.audit._config import RuleConfig
 from nnassay.assays.audit._feed import Feed
 from nnassay.assays.audit._networks import NETWORKS
-from nnassay.rules import Rule, Step, credits_of
+from nnassay.training import Rule, Step, credits_of
 
 
 class Training:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from nnassay._errors import InputError
-from nnassay.assays._blame import blamed_on
+from nnassay._errors import InputError, blamed_on
 from nnassay.sites import find_module, tensors_hash
 
 _INSTEAD = "Train a twin with frozen blocks yourself, and give it as `frozen`."

@@ -19,7 +19,7 @@ MEANINGS = {
     "credit-aligned": "A layer's credit is closer to the gradient than random feedback is.",
 }
 _NETWORKS = {"mlp": "a residual MLP", "vit": "a vision transformer", "resnet": "a ResNet"}
-# `nnassay.rules` has these too, but it loads torch.
+# `nnassay.training` has these too, but it loads torch.
 _OUR_RULES = ("bp", "fa", "dfa", "ep", "state-bridge", "credit-bridge")
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import pandas as pd
 
-from nnassay.assays._settings import Settings
+from nnassay._settings import Settings
 from nnassay.assays.compare._claims import CLAIM, claims_for
 from nnassay.assays.compare._page import layout
 from nnassay.assays.compare._rows import evidence_from

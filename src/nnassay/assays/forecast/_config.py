@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from nnassay.assays._settings import ModelSettings, Settings, Several, Sorted
+from nnassay._settings import ModelSettings, Settings, Several, Sorted
 from nnassay.assays.forecast._arms import PREDICTORS
 
 _PREDICTORS = tuple(arm.name.removesuffix("_gap") for arm in PREDICTORS)

@@ -36,7 +36,7 @@ def batch_of(data: Any, config: ForecastConfig) -> Batch:
         )
     else:
         # Only for these does torch load before the data is checked.
-        from nnassay.assays._examples import data_set_from
+        from nnassay.data.examples import data_set_from
 
         held = data_set_from(data, None, config.seed, regression=True)
         most = len(held.train.x)

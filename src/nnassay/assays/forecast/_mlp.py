@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nnassay.rules import dfa_feedback, fa_feedback
+from nnassay.training import dfa_feedback, fa_feedback
 
 Activation = Callable[[Tensor], Tensor]
 

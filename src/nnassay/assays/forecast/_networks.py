@@ -7,9 +7,8 @@ from itertools import pairwise, product
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError
+from nnassay._errors import InputError, blamed_on
 from nnassay._seeds import derive_seed
-from nnassay.assays._blame import blamed_on
 from nnassay.assays.forecast._config import ActivationName, ForecastConfig
 from nnassay.assays.forecast._mlp import Layer, Mlp
 from nnassay.assays.forecast._tracing import read_mlp

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from nnassay.assays._settings import ModelSettings, Named
+from nnassay._settings import ModelSettings, Named
 
 
 class GradientsConfig(ModelSettings):

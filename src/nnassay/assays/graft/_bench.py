@@ -11,8 +11,8 @@ from nnassay.assays.graft._bridge import Bridge, Layers
 from nnassay.assays.graft._experiment import Case, Experiment
 from nnassay.assays.graft._offers import Materials
 from nnassay.assays.graft._search import Vectors
-from nnassay.assays.graft.maps._rows import States
 from nnassay.lm import LanguageModel, Scorer
+from nnassay.maps._rows import States
 from nnassay.runs import Artifact, Job, Needs
 
 _Held = TypeVar("_Held")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nnassay.assays.graft._search import Setting, Vectors
-from nnassay.assays.graft.maps import fit_map
-from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._rows import Paired, States
+from nnassay.maps import fit_map
+from nnassay.maps._affine import AffineMap
+from nnassay.maps._rows import Paired, States
 
 Layers = Callable[[int], States]
 

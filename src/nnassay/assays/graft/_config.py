@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from nnassay.assays._settings import ModelSettings, Sorted
-from nnassay.assays.graft.maps import KINDS
+from nnassay._settings import ModelSettings, Sorted
 from nnassay.data import Template
+from nnassay.maps import KINDS
 from nnassay.verdicts import MIN_DRAWS
 
 

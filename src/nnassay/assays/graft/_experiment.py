@@ -7,8 +7,8 @@ from nnassay._errors import InputError
 from nnassay.assays.graft._config import GraftConfig
 from nnassay.assays.graft._encoded import EncodedBank, EncodedTask
 from nnassay.assays.graft._prompts import TaskPrompts
-from nnassay.assays.graft.maps import KINDS
 from nnassay.lm import ModelSource, Source, source_of
+from nnassay.maps import KINDS
 
 
 @dataclass(frozen=True)

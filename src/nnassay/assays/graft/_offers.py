@@ -9,8 +9,8 @@ import torch
 from nnassay._seeds import derive_seed
 from nnassay.assays.graft import _arms as arms
 from nnassay.assays.graft._bridge import Bridge
-from nnassay.assays.graft._nulls import as_long, normal, random_rotation
 from nnassay.assays.graft._search import Offer, Setting, Vectors
+from nnassay.maps._random import as_long, normal, random_rotation
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nnassay.assays.graft._config import GraftConfig
-from nnassay.assays.graft.maps import KINDS
+from nnassay.maps import KINDS
 from nnassay.report import Rerun, Yours, listed, python_call, settings_in, shell_command
 from nnassay.runs import Manifest
 

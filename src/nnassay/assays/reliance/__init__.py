@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from nnassay._errors import InputError
 from nnassay.assays.reliance import _arms as arms
-from nnassay.assays.reliance._adapter import Adapter
 from nnassay.assays.reliance._claims import possible
 from nnassay.assays.reliance._config import MAX_STRATA, LanguageConfig, RelianceConfig
 from nnassay.assays.reliance._given import Given
 from nnassay.assays.reliance._tasks import prompts_for
+from nnassay.data.adapters import Adapter
 from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:

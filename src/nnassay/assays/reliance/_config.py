@@ -2,7 +2,7 @@
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from nnassay.assays._settings import ModelSettings
+from nnassay._settings import ModelSettings
 from nnassay.data import Template
 
 MAX_STRATA = 200

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from nnassay._errors import InputError
 from nnassay._seeds import digest
 from nnassay.assays.reliance import _arms as arms
-from nnassay.assays.reliance._adapter import Adapter
 from nnassay.assays.reliance._config import LanguageConfig
 from nnassay.assays.reliance._given import Given
 from nnassay.assays.reliance._modes import Mode, switch_for
@@ -18,6 +17,7 @@ from nnassay.assays.reliance._restore import evaluating
 from nnassay.assays.reliance._strata import Stratum
 from nnassay.assays.reliance._subject import Condition, Subject
 from nnassay.assays.reliance._tasks import Prompts
+from nnassay.data.adapters import Adapter
 from nnassay.lm import source_of
 from nnassay.sites import unwrap
 

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from nnassay._errors import InputError
-from nnassay.assays._blame import blamed_on
+from nnassay._errors import InputError, blamed_on
 from nnassay.sites import Site, edit, find_module, unwrap
 
 _Found = TypeVar("_Found")

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from nnassay._errors import InputError
-from nnassay.assays._code_hash import code_hash
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance._config import RelianceConfig
 from nnassay.assays.reliance._given import Given
@@ -14,6 +13,7 @@ from nnassay.assays.reliance._modes import Mode, switch_for
 from nnassay.assays.reliance._scores import accuracy
 from nnassay.assays.reliance._strata import Stratum
 from nnassay.assays.reliance._subject import Condition, Subject
+from nnassay.models import code_hash
 from nnassay.sites import check_placed, unwrap
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from nnassay.assays._batches import logits_in
+from nnassay.models import logits_in
 from nnassay.sites import unwrap
 
 # Of the largest value: above float32's rounding, and below any change that could matter.

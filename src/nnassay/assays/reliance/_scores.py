@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import default_collate
 
 from nnassay._errors import InputError
-from nnassay.assays._batches import as_array, inputs_and_labels, item_scores, logits_in, output_of
+from nnassay.data.items import inputs_and_labels
+from nnassay.models import as_array, item_scores, logits_in, output_of
 
 _NOT_PAIRS = (
     "Without a metric, each stratum must be a tuple (inputs, labels), a dict that holds 'labels', "

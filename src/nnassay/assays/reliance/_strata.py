@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from nnassay._errors import InputError
-from nnassay.assays._batches import Indexed
+from nnassay.data.items import Indexed
 from nnassay.sites import tensors_hash
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")

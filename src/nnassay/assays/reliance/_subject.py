@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from nnassay._errors import blamed_on
 from nnassay._seeds import derive_seed
-from nnassay.assays._blame import blamed_on
 from nnassay.assays.reliance import _arms as arms
 from nnassay.assays.reliance._claims import heads_arm
 from nnassay.assays.reliance._config import RelianceConfig

@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import Field
 
-from nnassay.assays._settings import Settings, Several
+from nnassay._settings import Settings, Several
 
 Activation = Literal["relu", "elu", "gelu", "swish", "sigmoid", "tanh"]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from nnassay.assays._settings import Several
+from nnassay._settings import Several
 from nnassay.assays.graft.activations._config import ActivationsConfig
 
 _LAYERS = ("embedding", "blocks.0", "blocks.1")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from nnassay.assays._settings import Settings, Several
+from nnassay._settings import Settings, Several
 
 
 class StoreConfig(Settings):

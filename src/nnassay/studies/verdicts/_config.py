@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from nnassay.assays._settings import Settings
+from nnassay._settings import Settings
 from nnassay.studies.verdicts._designs import DESIGNS
 
 

@@ -17,7 +17,7 @@ from nnassay.assays.audit._chain import Chain, Trace
 from nnassay.assays.audit._rows import RANDOM_DIRECTION, RANDOM_FEEDBACK, Row
 from nnassay.assays.audit.diagnostics._vectors import cosines, directions, norms
 from nnassay.evidence import Arm
-from nnassay.rules import dfa_feedback, features_last
+from nnassay.training import dfa_feedback, features_last
 
 STEP = 0.01
 DIRECTIONS = 32

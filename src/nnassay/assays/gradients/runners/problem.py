@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from nnassay._errors import InputError, first_line
-from nnassay.assays._blame import blamed_on
+from nnassay._errors import InputError, blamed_on, first_line
 from nnassay.assays.gradients.runners.double import Double
 from nnassay.assays.gradients.runners.numbers import NoWideForm
 from nnassay.assays.gradients.runners.state import State

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from nnassay.assays._settings import ModelSettings, Several
+from nnassay._settings import ModelSettings, Several
 from nnassay.assays.graft.activations._arms import TREATMENTS
 from nnassay.verdicts import MIN_DRAWS
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from nnassay._seeds import derive_seed
-from nnassay.assays.graft._nulls import as_long, normal, random_rotation
 from nnassay.assays.graft.activations import _arms as arms
 from nnassay.assays.graft.activations._fit import Fitted
 from nnassay.evidence import Arm
+from nnassay.maps._random import as_long, normal, random_rotation
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map
 
 from nnassay._errors import InputError
 from nnassay._seeds import digest
-from nnassay.assays._batches import Indexed, inputs_and_labels
+from nnassay.data.items import Indexed, inputs_and_labels
 from nnassay.sites import tensors_hash
 
 Take = Callable[[NDArray[np.int64]], tuple[Any, Any]]

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError
-from nnassay.assays._batches import arguments, output_of
-from nnassay.assays._blame import blamed_on
+from nnassay._errors import InputError, blamed_on
 from nnassay.assays.graft.activations._items import Items
+from nnassay.models import arguments, output_of
 from nnassay.sites import Site, capture, edit, place_of
 
 MAX_WIDTH = 8192

@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nnassay._errors import InputError
-from nnassay.assays._batches import item_scores, logits_in
-from nnassay.assays._blame import blamed_on
+from nnassay._errors import InputError, blamed_on
+from nnassay.models import item_scores, logits_in
 
 UNLABELLED = -100
 

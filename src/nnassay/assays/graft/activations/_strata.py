@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnassay._errors import InputError
+from nnassay._errors import InputError, blamed_on
 from nnassay._seeds import derive_seed
-from nnassay.assays._blame import blamed_on
 from nnassay.assays.graft.activations._config import ActivationsConfig
 from nnassay.assays.graft.activations._items import Items, items_of
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from nnassay._errors import InputError, first_line
-from nnassay.assays.graft._nulls import as_long, normal
 from nnassay.assays.graft.activations import _arms as arms
 from nnassay.assays.graft.activations import _scoring, _weights
 from nnassay.assays.graft.activations._arms import Design
@@ -21,6 +20,7 @@ from nnassay.assays.graft.activations._pair import Pair
 from nnassay.assays.graft.activations._replay import Replay
 from nnassay.assays.graft.activations._rescue import ablated
 from nnassay.evidence import Arm
+from nnassay.maps._random import as_long, normal
 from nnassay.sites import Site, capture
 
 _SAMPLE = 8

@@ -1,7 +1,7 @@
 """Ridge regression: `W = (Cxx + λI)⁻¹ Cxy`."""
 
-from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._moments import Moments
+from nnassay.maps._affine import AffineMap
+from nnassay.maps._moments import Moments
 
 
 def ridge(paired: Moments, shrinkage: float = 0.1) -> AffineMap:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from nnassay.rules._rule import Rule
-from nnassay.rules._step import Step
+from nnassay.training._rule import Rule
+from nnassay.training._step import Step
 
 
 class Backprop(Rule):

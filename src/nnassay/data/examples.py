@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from nnassay._errors import InputError, first_line
 from nnassay._seeds import derive_seed
-from nnassay.assays._batches import inputs_and_labels
 from nnassay.data import DataSet, data_set_of
+from nnassay.data.items import inputs_and_labels
 from nnassay.sites import preserved
 
 MAX_BYTES = 16 << 30

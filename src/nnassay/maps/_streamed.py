@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nnassay.assays.graft.maps._moments import Spread
+from nnassay.maps._moments import Spread
 
 
 class Streamed:

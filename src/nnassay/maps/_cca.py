@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._moments import Moments, polar
+from nnassay.maps._affine import AffineMap
+from nnassay.maps._moments import Moments, polar
 
 
 def cca(paired: Moments, shrinkage: float = 0.1, share: float = 0.5) -> AffineMap:

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nnassay.assays.graft.maps._affine import AffineMap
-    from nnassay.assays.graft.maps._moments import Moments
+    from nnassay.maps._affine import AffineMap
+    from nnassay.maps._moments import Moments
 
 KINDS = ("ridge", "procrustes", "cca", "identity")
 """The search tries the first before the others."""

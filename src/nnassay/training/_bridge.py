@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
-from nnassay.rules._positions import at_each_position, features_last, width_of
-from nnassay.rules._step import Step
+from nnassay.training._positions import at_each_position, features_last, width_of
+from nnassay.training._step import Step
 
 _MIN_HIDDEN = 64
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from nnassay.rules._bridge import Bridge, stacked
-from nnassay.rules._positions import features_back, width_of
-from nnassay.rules._rule import Rule
-from nnassay.rules._step import Step
+from nnassay.training._bridge import Bridge, stacked
+from nnassay.training._positions import features_back, width_of
+from nnassay.training._rule import Rule
+from nnassay.training._step import Step
 
 
 class StateBridge(Rule):

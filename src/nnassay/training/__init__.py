@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from nnassay.rules._bp import Backprop
-from nnassay.rules._credit_bridge import CreditBridge
-from nnassay.rules._dfa import DirectFeedback
-from nnassay.rules._ep import EquilibriumPropagation
-from nnassay.rules._fa import FeedbackAlignment
-from nnassay.rules._feedback import dfa_feedback, fa_feedback
-from nnassay.rules._positions import features_last
-from nnassay.rules._rule import Rule, checked_credits, credits_of
-from nnassay.rules._state_bridge import StateBridge
-from nnassay.rules._step import Step
+from nnassay.training._bp import Backprop
+from nnassay.training._credit_bridge import CreditBridge
+from nnassay.training._dfa import DirectFeedback
+from nnassay.training._ep import EquilibriumPropagation
+from nnassay.training._fa import FeedbackAlignment
+from nnassay.training._feedback import dfa_feedback, fa_feedback
+from nnassay.training._positions import features_last
+from nnassay.training._rule import Rule, checked_credits, credits_of
+from nnassay.training._state_bridge import StateBridge
+from nnassay.training._step import Step
 
 __all__ = [
     "RULES",

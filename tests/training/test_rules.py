@@ -11,10 +11,10 @@ from torch.nn import functional as F
 
 import nnassay
 from nnassay.assays.audit._networks import NETWORKS
-from nnassay.rules import RULES, Step, credits_of
-from nnassay.rules._ep import EquilibriumPropagation
-from nnassay.rules._fa import _weights
-from nnassay.rules._rule import unit_rms
+from nnassay.training import RULES, Step, credits_of
+from nnassay.training._ep import EquilibriumPropagation
+from nnassay.training._fa import _weights
+from nnassay.training._rule import unit_rms
 
 CLASSES = 3
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nnassay.assays.graft.maps._moments import Spread
+from nnassay.maps._moments import Spread
 
 
 class States(Spread):

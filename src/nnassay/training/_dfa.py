@@ -6,10 +6,10 @@ All positions of a state get the same credit.
 import torch
 from torch import Tensor
 
-from nnassay.rules._feedback import dfa_feedback
-from nnassay.rules._positions import at_each_position, features_back, width_of
-from nnassay.rules._rule import Rule
-from nnassay.rules._step import Step
+from nnassay.training._feedback import dfa_feedback
+from nnassay.training._positions import at_each_position, features_back, width_of
+from nnassay.training._rule import Rule
+from nnassay.training._step import Step
 
 
 class DirectFeedback(Rule):

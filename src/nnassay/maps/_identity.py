@@ -2,8 +2,8 @@
 
 import torch
 
-from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._moments import Moments
+from nnassay.maps._affine import AffineMap
+from nnassay.maps._moments import Moments
 
 
 def identity(paired: Moments) -> AffineMap:

@@ -12,11 +12,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from nnassay.rules._bridge import Bridge, stacked
-from nnassay.rules._dfa import DirectFeedback
-from nnassay.rules._positions import features_back
-from nnassay.rules._rule import Rule
-from nnassay.rules._step import Step
+from nnassay.training._bridge import Bridge, stacked
+from nnassay.training._dfa import DirectFeedback
+from nnassay.training._positions import features_back
+from nnassay.training._rule import Rule
+from nnassay.training._step import Step
 
 _TEMPERATURE = 0.1
 _NOISE = 0.1

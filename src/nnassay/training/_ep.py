@@ -10,8 +10,8 @@ a_l = -ε_l / β at that state, which tends to the gradient as β goes to 0. The
 import torch
 from torch import Tensor, nn
 
-from nnassay.rules._rule import Rule
-from nnassay.rules._step import Step
+from nnassay.training._rule import Rule
+from nnassay.training._step import Step
 
 
 class EquilibriumPropagation(Rule):

@@ -1,7 +1,7 @@
 """Centred and scaled Procrustes: `W = s U Vᵀ`, where `Cxy = U S Vᵀ`."""
 
-from nnassay.assays.graft.maps._affine import AffineMap
-from nnassay.assays.graft.maps._moments import Moments, polar
+from nnassay.maps._affine import AffineMap
+from nnassay.maps._moments import Moments, polar
 
 
 def procrustes(paired: Moments) -> AffineMap:

@@ -3,9 +3,9 @@ import pytest
 import torch
 from scipy import linalg
 
-from nnassay.assays.graft.maps import KINDS, fit_map
-from nnassay.assays.graft.maps._cca import cca
-from nnassay.assays.graft.maps._rows import Paired, States
+from nnassay.maps import KINDS, fit_map
+from nnassay.maps._cca import cca
+from nnassay.maps._rows import Paired, States
 
 WIDTHS = [(12, 8), (8, 12), (8, 8)]
 

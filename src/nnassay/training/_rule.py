@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
-from nnassay.rules._step import Step
+from nnassay.training._step import Step
 
 
 class Rule(nn.Module):

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from nnassay.rules._feedback import fa_feedback
-from nnassay.rules._rule import Rule
-from nnassay.rules._step import Step
+from nnassay.training._feedback import fa_feedback
+from nnassay.training._rule import Rule
+from nnassay.training._step import Step
 
 
 class FeedbackAlignment(Rule):
