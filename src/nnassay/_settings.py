@@ -1,15 +1,18 @@
 """What the settings of every assay have in common."""
 
 import difflib
-from collections.abc import Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Number
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, ParamSpec, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from nnassay._errors import InputError
 
 _Each = TypeVar("_Each")
+_Arguments = ParamSpec("_Arguments")
 
 
 def _listed(given: object) -> object:
@@ -49,10 +52,15 @@ class Settings(BaseModel):
             first = error.errors()[0]
         name = str(first["loc"][0])
         if first["type"] == "extra_forbidden":
-            near = difflib.get_close_matches(name, cls.model_fields, n=1) or cls.model_fields
-            raise InputError(f"There is no setting '{name}'. Use {', '.join(near)}.")
+            raise _no_such_setting(name, cls.model_fields)
         why = first["msg"].removeprefix("Value error, ")
         raise InputError(f"The setting {name} cannot be {first['input']!r}. {why}.")
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """The settings among a public function's arguments. None stands for the default."""
+        given = {name: arguments.get(name) for name in cls.model_fields}
+        return cls.of({name: value for name, value in given.items() if value is not None})
 
 
 class ModelSettings(Settings):
@@ -61,3 +69,21 @@ class ModelSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
     device: Named[str] | None = None
     dtype: Named[Literal["float64", "float32", "bfloat16", "float16"]] | None = None
+
+
+def checks_keywords(function: Callable[_Arguments, _Each]) -> Callable[_Arguments, _Each]:
+    """Makes an unknown keyword an `InputError` that names the nearest one."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Each:
+        if unknown := [name for name in kwargs if name not in known]:
+            raise _no_such_setting(unknown[0], known)
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _no_such_setting(name: str, known: Iterable[str]) -> InputError:
+    near = difflib.get_close_matches(name, known, n=1) or known
+    return InputError(f"There is no setting '{name}'. Use {', '.join(near)}.")
