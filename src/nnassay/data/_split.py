@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
-from nnassay.data._task import Item, Task
+from nnassay.data._task import Task
 
 _MIN_SELECT, _MIN_TEST = 5, 10
 _MAX_FIT = 200
@@ -19,9 +19,9 @@ _MAX_FIT = 200
 class Split:
     """Three disjoint sets of items, each in random order, and how many items are in none."""
 
-    fit: tuple[Item, ...]
-    select: tuple[Item, ...]
-    test: tuple[Item, ...]
+    fit: tuple[Any, ...]
+    select: tuple[Any, ...]
+    test: tuple[Any, ...]
     unused: int
 
 
@@ -46,7 +46,7 @@ def split_task(task: Task, *, shots: int, max_select: int, max_test: int, seed: 
     tests = min(max_test, spare * 2 // 3)
     selects = min(max_select, spare - tests)
 
-    def take(chosen: list[list[Item]], most: int) -> tuple[Item, ...]:
+    def take(chosen: list[list[Any]], most: int) -> tuple[Any, ...]:
         turned = [[group[i] for i in rng.permutation(len(group))] for group in chosen[:most]]
         return tuple(item for rank in zip_longest(*turned) for item in rank if item)[:most]
 
@@ -56,13 +56,8 @@ def split_task(task: Task, *, shots: int, max_select: int, max_test: int, seed: 
     return Split(fit, select, test, len(task.items) - len(fit) - len(select) - len(test))
 
 
-def _groups(task: Task) -> list[list[Item]]:
-    pairs = {(i.input.casefold(), output.casefold()) for i in task.items for output in i.outputs}
-    linked = DisjointSet(given for given, _ in pairs)
-    for given, wanted in pairs:
-        if (wanted, given) in pairs:
-            linked.merge(given, wanted)
+def _groups(task: Task) -> list[list[Any]]:
     groups = defaultdict(list)
     for item in task.items:
-        groups[linked[item.input.casefold()]].append(item)
+        groups[task.clusters[item.name]].append(item)
     return list(groups.values())

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from nnassay.data._task import Item
+from nnassay.data._kinds import Item
 
 _FIELD = r"\{(?:input|output)\}"
 
