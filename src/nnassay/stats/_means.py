@@ -31,6 +31,8 @@ def difference(first: Sample, second: Sample) -> Estimate:
 def _estimate(value: float, arms: list[Sample], found: list[Source]) -> Estimate:
     if not all(arm.means for arm in arms):
         return Estimate(value, 1, "row", "no interval, as an arm has a single row")
+    if any(source.n == 1 for source in found):
+        return Estimate(value, 1, "cluster", "no interval, as all items lie in one cluster")
     noise = outermost(found, arms)
     if all(arm.is_rate for arm in arms) and (rate := _of_rates(value, arms, found, noise)):
         return rate
@@ -40,9 +42,9 @@ def _estimate(value: float, arms: list[Sample], found: list[Source]) -> Estimate
     if not any(source.variance for source in noise):
         # A single arm's sign test counts the scarcest unit, which is the cautious choice.
         alone = len(arms) == 1
-        source = min(noise, key=lambda each: len(each.values)) if alone else noise[0]
-        method = f"no interval, as every {source.unit} gives the same value"
-        return Estimate(value, len(source.values), source.unit, method, unanimous=alone)
+        source = min(noise, key=lambda each: each.n) if alone else noise[0]
+        method = f"no interval, as every {source.name} gives the same value"
+        return Estimate(value, source.n, source.name, method, unanimous=alone)
     return _student(value, arms, noise)
 
 
@@ -59,18 +61,20 @@ def _student(value: float, arms: list[Sample], noise: list[Source]) -> Estimate:
         method = f"Welch's {method}"
     elif noise[0].paired:
         method = f"paired {method}"
+    if any(source.groups is not None for source in noise):
+        method += ", with CR2 variance and Bell and McCaffrey's degrees of freedom for clusters"
     largest = max(noise, key=lambda source: source.variance)
     variance_at = _rates.over_seeds(value, variance) if is_rate else lambda _: variance
-    return Estimate(value, len(largest.values), largest.unit, method, variance_at, df, limits)
+    return Estimate(value, largest.n, largest.name, method, variance_at, df, limits)
 
 
 def _of_rates(
     value: float, arms: list[Sample], found: list[Source], noise: list[Source]
 ) -> Estimate | None:
-    """The items' score interval or, where seeds vary, a t interval that reaches at least as far."""
+    """The items' score interval or, where seeds or clusters vary, a t interval no narrower."""
     unit = next((each.unit for each in reversed(found) if each.unit != DRAW), DRAW)
     score = _score(value, arms, unit, found)
-    if score is None or not any(s.variance for s in noise if s.unit not in (unit, DRAW)):
+    if score is None or not any(s.variance for s in noise if s.name not in (unit, DRAW)):
         return score
     student = _student(value, arms, noise)
     own, least = student.variance_at, score.variance_at
@@ -86,7 +90,7 @@ def _of_rates(
 
 def _score(value: float, arms: list[Sample], unit: str, found: list[Source]) -> Estimate | None:
     """The score interval over this unit, with any draws; None where the unit's design has none."""
-    finest = [source for source in found if source.unit == unit]
+    finest = [replace(source, groups=None) for source in found if source.unit == unit]
     draws = [source for source in found if source.unit == DRAW != unit and source.variance]
     if len(arms) == 1:
         name, model = "Wilson interval", _rates.wilson(finest[0].values)
@@ -115,7 +119,7 @@ def _limits(arms: list[Sample]) -> tuple[float, float]:
 
 
 def _units(noise: list[Source]) -> list[str]:
-    return list(dict.fromkeys(source.unit for source in noise))
+    return list(dict.fromkeys(source.name for source in noise))
 
 
 def _listed(units: list[str]) -> str:

@@ -27,6 +27,8 @@ def share_of_gain(
     ):
         raise UnpairedError(f"they hold different {unit}s")
     gains = np.stack([means[0] - means[2], means[1] - means[2]], axis=1)
+    if (groups := arm.groups(unit)) is not None:
+        gains = np.stack([np.bincount(groups, column) for column in gains.T], axis=1)
     distinct, counts = np.unique(gains, axis=0, return_counts=True)
     weights = np.random.default_rng(0).multinomial(len(gains), counts / len(gains), _RESAMPLES)
     sums = weights @ distinct

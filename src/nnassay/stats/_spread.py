@@ -9,6 +9,7 @@ import math
 from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
 from scipy import special
 
 from nnassay.stats._design import DRAW, Sample, Source
@@ -48,7 +49,7 @@ def without_overlap(noise: list[Source], arms: list[Sample]) -> Spread | None:
 
 
 def _total(noise: list[Source], overlap: list[Spread]) -> Spread:
-    terms = [Spread(source.variance, len(source.values) - 1) for source in noise]
+    terms = [Spread(source.variance, source.df) for source in noise]
     df = _satterthwaite(terms + overlap)
     if len({source.unit for source in noise}) > 1:
         weighted = [Spread(each * _WEIGHT_AT_FREEDOM.get(int(d), 1), d) for each, d in terms]
@@ -63,7 +64,8 @@ def _satterthwaite(terms: list[Spread]) -> float:
 
 def _interactions(noise: list[Source], arms: list[Sample]) -> list[Spread]:
     """Each interaction's mean square over the number of cells, signed as it enters the variance."""
-    units = [source.unit for source in noise if source.unit != DRAW]
+    crossed = [source for source in noise if source.unit != DRAW]
+    units = [source.unit for source in crossed]
     if len(units) < 2 or len(set(units)) < len(units):
         return []
     grids = [grid for arm in arms if (grid := arm.grid(units)) is not None]
@@ -75,6 +77,12 @@ def _interactions(noise: list[Source], arms: list[Sample]) -> list[Spread]:
         effects = cells.mean(axis=tuple(set(axes) - set(own)), keepdims=True)
         for axis in own:
             effects = effects - effects.mean(axis=axis, keepdims=True)
-        df = math.prod(cells.shape[axis] - 1 for axis in own)
-        terms.append(Spread(-((-1) ** len(own)) * float((effects**2).mean()) / df, df))
+        square = float((effects**2).mean())
+        for axis in own:
+            if crossed[axis].groups is not None:
+                clustered = crossed[axis].variances(np.moveaxis(effects, axis, -1))
+                square = float(clustered.mean()) * (cells.shape[axis] - 1)
+        variance = square / math.prod(cells.shape[axis] - 1 for axis in own)
+        df = math.prod(crossed[axis].df for axis in own)
+        terms.append(Spread(-((-1) ** len(own)) * variance, df))
     return terms

@@ -1,6 +1,6 @@
 """What is to be tested, fixed before the test split runs."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -46,6 +46,8 @@ class Claim(BaseModel):
         primary: Whether the claim is in its family for Holm's correction, or is exploratory.
         preflights: Claims that must be supported for this one to be valid.
         failure: For a preflight, what it means when it fails. By default, its own reason.
+        caveat: A sentence that is added to the finding's reason.
+        rules: The edition of the rules that judge it. A stored claim keeps its own.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -70,6 +72,13 @@ class Claim(BaseModel):
     primary: bool = True
     preflights: tuple["Claim", ...] = ()
     failure: str = ""
+    caveat: str = ""
+    rules: Literal[1, 2] = 2
+
+    @classmethod
+    def stored(cls, held: dict[str, Any]) -> Self:
+        """A claim of a run folder. One that names no edition of the rules is from the first."""
+        return cls(**{"rules": 1} | held)
 
     @property
     def arms(self) -> tuple[str, ...]:

@@ -70,7 +70,8 @@ class Contrast:
         if refuting:
             verdict, reason = Verdict.REFUTED, f"{gap}, which falls short of {margin}"
         elif closest.variance_at is None:
-            reason = f"{gap}, with {closest.method}: add seeds, or give a row for each item"
+            fix = "clusters" if closest.unit == "cluster" else "seeds, or give a row for each item"
+            reason = f"{gap}, with {closest.method}: add {fix}"
         elif unbeaten:
             # Each way of settling it has its own correction.
             ahead = self._sign * closest.value > claim.margin
@@ -86,7 +87,7 @@ class Contrast:
         else:
             verdict, reason = Verdict.SUPPORTED, f"{gap}, which clears {margin}"
             if not any(unit in self.samples[claim.arm].means for unit in self._model_units):
-                reason += " for this checkpoint only" if closest.unit == "item" else ""
+                reason += " for this checkpoint only" if closest.unit in ("item", "cluster") else ""
         if leaks := self._leaks():
             reason += f"; beware of a leak, since the baseline is beaten by the null {leaks}"
         return finding_for(claim, verdict, reason, closest)

@@ -69,7 +69,8 @@ def judge(claims: Sequence[Claim], evidence: pd.DataFrame) -> Judgement:
     findings = {}
     for family in families.values():
         for case, p in zip(family, stats.holm([case.p_value for case in family]), strict=True):
-            findings[case] = case.finding(p, len(family))
+            found = case.finding(p, len(family))
+            findings[case] = replace(found, reason=f"{found.reason} {case.claim.caveat}".rstrip())
     comparisons = [record for case in cases for record in case.comparisons()]
     return Judgement(claims, evidence, [findings[case] for case in cases], comparisons)
 

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from nnassay import stats
 
 ESTIMATE_COLUMNS = ["estimate", "low", "high", "n", "method"]
+CLUSTER = "cluster"
+"""The optional column that says which items share a passage, a patient or a template."""
 
 
 def matching(rows: pd.DataFrame, scope: Mapping[str, object]) -> pd.DataFrame:
@@ -57,7 +59,14 @@ class Scopes:
                 means = (np.bincount(seeds, values) / np.bincount(seeds))[seeds]
                 values = np.log(means) + values / means - 1
         labels = {unit: self._labelled(unit, places) for unit in (*units, stats.DRAW)}
-        return stats.Sample(values, {u: own for u, own in labels.items() if own.codes.min() >= 0})
+        labels = {unit: own for unit, own in labels.items() if own.codes.min() >= 0}
+        if CLUSTER not in self._evidence or CLUSTER in units or stats.ITEM not in units:
+            return stats.Sample(values, labels)
+        clusters = self._labelled(CLUSTER, places)
+        if stats.ITEM not in labels and clusters.codes.min() >= 0:
+            # Rows that name no item can only be paired, and averaged, by their cluster.
+            return stats.Sample(values, labels | {CLUSTER: clusters})
+        return stats.Sample(values, labels, clusters.codes)
 
     def _labelled(self, unit: str, places: NDArray[np.intp]) -> stats.Labels:
         """A blank has the code -1."""

@@ -65,12 +65,14 @@ def estimate(claim: Claim, samples: Mapping[str, stats.Sample]) -> Finding:
         )
         return finding_for(claim, None, reason)
     reason = f"'{claim.arm}' recovers {with_interval(*share)} of the gain of '{claim.reference}'"
+    groups = arm.groups(unit)
+    n, unit = (len(arm.means[unit]), unit) if groups is None else (int(groups.max()) + 1, "cluster")
     return replace(
         finding_for(claim, None, reason),
         estimate=share[0],
         low=share[1],
         high=share[2],
-        n=len(arm.means[unit]),
+        n=n,
         method=f"percentile bootstrap over {unit}s",
     )
 

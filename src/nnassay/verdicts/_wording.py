@@ -20,6 +20,8 @@ def finding_for(
     claim: Claim, verdict: Verdict | None, reason: str, estimate: stats.Estimate | None = None
 ) -> Finding:
     """A finding whose reason is made into a sentence."""
+    if estimate and estimate.unit == "cluster" and estimate.n > 1:
+        reason += f" (the units are {estimate.n} clusters of items)"
     if not claim.primary:
         reason += " (exploratory, so not corrected)"
     sentence = f"{reason[0].upper()}{reason[1:]}."
