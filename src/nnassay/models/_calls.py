@@ -1,15 +1,17 @@
 """Feeds a batch to a model, and reads what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nnassay._errors import InputError
-from nnassay.sites import place_of
+from nnassay.sites import place_of, unwrap
+
+# Of the largest value: above float32's rounding, and below any change that could matter.
+_TOLERANCE = 1e-5
 
 
 def arguments(model: nn.Module, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -48,23 +50,51 @@ def logits_in(output: Any) -> Tensor | None:
     return found[0] if len(found) == 1 else None
 
 
-def item_scores(returned: Any, count: int) -> list[float]:
-    """What a metric returned for a batch of `count` items."""
-    values = as_array(returned)
-    if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "biuf":
-        raise InputError(
-            f"The metric returned {values.dtype} values of shape {values.shape} for {count} "
-            "items. Return one score for each item, and no mean; for a loss, use "
-            "reduction='none' and negate it."
-        )
-    return values.astype(float).ravel().tolist()
+@contextmanager
+def on_outputs(model: Any, visit: Callable[[Any], None]) -> Iterator[None]:
+    """Hands `visit` the output of each forward pass, whatever a metric then does with it."""
+    with ExitStack() as stack:
+        for module in {model, unwrap(model)} if _takes_hooks(model) else ():
+            stack.enter_context(module.register_forward_hook(lambda _, __, output: visit(output)))
+        yield
 
 
-def as_array(held: Any) -> NDArray[Any]:
-    """From tensors on any device and in any dtype, too."""
-    if isinstance(held, Tensor):
-        held = held.detach().cpu()
-        return (held.double() if held.is_floating_point() else held).numpy()
-    if isinstance(held, list | tuple) and any(isinstance(each, Tensor) for each in held):
-        held = [as_array(each) for each in held]
-    return np.asarray(held)
+@contextmanager
+def watched(model: Any) -> Iterator[list[Tensor]]:
+    """A sketch of each forward pass: one fixed mix of the logits at each position.
+
+    Whole logits would not fit in memory for a metric that generates text.
+    """
+    sketches: list[Tensor] = []
+
+    def keep(output: Any) -> None:
+        for logits in _watched_parts(output):
+            finite = torch.atleast_2d(logits.detach().float()).nan_to_num(nan=1, posinf=2, neginf=3)
+            mix = torch.arange(finite.shape[-1], device=finite.device).cos()
+            sketches.append((finite @ mix).flatten().cpu())
+
+    with on_outputs(model, keep):
+        yield sketches
+
+
+def _takes_hooks(model: Any) -> bool:
+    return isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule)
+
+
+def _watched_parts(output: Any) -> list[Tensor]:
+    """The logits or, where no part is known for them, every floating-point tensor."""
+    if (logits := logits_in(output)) is not None:
+        return [logits]
+    parts = tree_leaves(output if isinstance(output, Mapping) else getattr(output, "__dict__", ()))
+    return [each for each in parts if isinstance(each, Tensor) and each.is_floating_point()]
+
+
+def differ(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    """Whether two lists of tensors differ by more than rounding."""
+    if [each.shape for each in first] != [each.shape for each in second]:
+        return True
+    return any(
+        not torch.allclose(a, b, 0, _TOLERANCE * float(a.nan_to_num().abs().max()), equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+        if a.numel()
+    )

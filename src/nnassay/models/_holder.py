@@ -1,0 +1,206 @@
+"""The one holder of a user's model: it places it, runs it, and hands it back as it was given."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from nnassay._errors import InputError
+from nnassay.sites import (
+    check_placed,
+    dtype_name,
+    edit,
+    place_of,
+    placed,
+    preserved,
+    unwrap,
+    weights_hash,
+)
+
+MAX_COPIED_BYTES = 4 << 30
+
+
+class Holder:
+    """A model that the user gave as a module. A subclass may load one when it is needed.
+
+    Attributes:
+        role: What messages call it, such as "donor".
+        rivals: Holders that let go of their weights before this one loads its own.
+    """
+
+    def __init__(self, role: str, module: nn.Module | None) -> None:
+        self.role, self._given = role, module
+        self._loaded: Any = None
+        self.rivals: Sequence[Holder] = ()
+
+    @classmethod
+    def of(
+        cls, model: Any, role: str, device: str | None, dtype: str | None, *, copy: bool = False
+    ) -> Self:
+        """Raises `InputError` unless the model is a module that is placed as asked.
+
+        Args:
+            copy: Whether a copy may be moved there instead. The user's code would not reach one.
+        """
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                f"The {role} cannot be a {type(model).__name__}. Give a torch.nn.Module."
+            )
+        if not copy:
+            check_placed(model, role, device, dtype)
+        return cls(role, placed(model, device, dtype) if copy else model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker loads what it needs itself."""
+        return vars(self) | {"_loaded": None}
+
+    @property
+    def module(self) -> nn.Module:
+        """With any wrapper that it came in."""
+        assert self._given is not None
+        return self._given
+
+    @property
+    def name(self) -> str:
+        return type(unwrap(self.module)).__name__
+
+    @property
+    def device(self) -> str:
+        return str(place_of(self.module)[0])
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(place_of(self.module)[1])
+
+    def hashes(self) -> dict[str, str]:
+        """What tells this model from another, by kind."""
+        return {"weights": weights_hash(self.module)}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Evaluation mode without gradients, undone afterwards."""
+        with evaluating(self.module):
+            yield
+
+    def release(self) -> None:
+        """Frees the weights, if they can be loaded again."""
+        if self._loaded is not None and self._given is None:
+            self._loaded = None
+            gc.collect()
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+
+    def _load(self, load: Callable[[], Any]) -> Any:
+        if self._loaded is None:
+            for rival in self.rivals:
+                rival.release()
+            self._loaded = load()
+        return self._loaded
+
+
+def in_turn(holders: Sequence[Holder]) -> None:
+    """From now on, only one of these is in memory at a time."""
+    for holder in holders:
+        holder.rivals = holders
+
+
+@contextmanager
+def evaluating(*models: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. The models and torch's generators are restored after."""
+    with ExitStack() as stack:
+        stack.enter_context(preserved(*models))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for model in models:
+            stack.enter_context(structure_restored(model))
+            model.eval()
+            if not isinstance(model, torch.jit.ScriptModule):
+                # Under an edit, even of nothing, a compiled model is eager and sees each change.
+                stack.enter_context(edit(model, {}))
+        yield
+
+
+@contextmanager
+def structure_restored(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has the attributes, submodules and hooks that it had.
+
+    Each parameter has its `grad` and its `requires_grad`, which PEFT's own switch changes.
+    """
+    attributes = [vars(module) for module in model.modules()]
+    inner = [each for held in attributes for each in held.values() if isinstance(each, dict)]
+    saved = [(table, dict(table)) for table in attributes + inner]
+    parameters = [(each, each.requires_grad, each.grad) for each in model.parameters()]
+    try:
+        for parameter, _, _ in parameters:
+            parameter.grad = None
+        yield
+    finally:
+        for table, content in saved:
+            _restore(table, content)
+        for parameter, requires_grad, grad in parameters:
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad_(requires_grad)
+            parameter.grad = grad
+
+
+def _restore(table: dict[Any, Any], content: dict[Any, Any]) -> None:
+    """Leaves an unchanged table alone, since some are read-only."""
+    if list(table) != list(content) or any(table[key] is not content[key] for key in content):
+        table.clear()
+        table.update(content)
+
+
+class SavedWeights:
+    """A copy of a model's weights, for when the user's code may change them in place.
+
+    Past `MAX_COPIED_BYTES` it keeps a checksum of each, and so can only tell that they changed.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        held = [each for each in (*model.parameters(), *model.buffers()) if not each.is_meta]
+        self._copied = sum(each.nbytes for each in held) <= MAX_COPIED_BYTES
+        self._saved = [(each, each.data, self._record(each.data)) for each in held]
+
+    def restore(self) -> bool:
+        """Whether any had changed."""
+        changed = False
+        for weight, storage, record in self._saved:
+            changed |= weight.data_ptr() != storage.data_ptr()
+            weight.data = storage
+            now = storage.cpu() if self._copied else self._record(storage)
+            if now.equal(record) or torch.allclose(now, record, 0, 0, equal_nan=True):
+                continue
+            if not self._copied:
+                raise InputError(
+                    "An arm changed the model's weights in place, and the model is too large for "
+                    "a copy to be kept. Load it again, and have the arm undo its change."
+                )
+            changed = True
+            storage.copy_(record)
+        return changed
+
+    def _record(self, weight: torch.Tensor) -> torch.Tensor:
+        return (
+            weight.to("cpu", copy=True) if self._copied else weight.sum(dtype=torch.float32).cpu()
+        )
+
+
+def within(context: Any, call: Callable[[Any], Any]) -> Any:
+    """Calls `call` with what the context yields.
+
+    The context ends normally if `call` raises, so one that lacks `finally` cleans up too.
+    """
+    failure: BaseException | None = None
+    try:
+        with context as yielded:
+            try:
+                found = call(yielded)
+            except BaseException as error:
+                failure = error
+    finally:
+        if failure is not None:
+            raise failure
+    return found
