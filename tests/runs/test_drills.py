@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 import tables
@@ -60,7 +59,7 @@ def test_damaged_evidence_gives_no_verdict_and_is_redone(drill):
 
 
 @given(st.floats(0, 1, exclude_max=True), st.sampled_from([16, 512, None]))
-def test_a_harmed_file_is_redone_unless_its_rows_are_whole(tmp_path_factory, start, length):
+def test_a_harmed_file_is_redone(tmp_path_factory, start, length):
     folder = RunFolder(tmp_path_factory.mktemp("run"))
     rows = pa.table({"arm": ["a", "b"] * 50, "value": np.random.default_rng(0).random(100)})
     folder.write_rows("job", rows)
@@ -68,8 +67,7 @@ def test_a_harmed_file_is_redone_unless_its_rows_are_whole(tmp_path_factory, sta
     whole = path.read_bytes()
     at = int(start * len(whole))
     path.write_bytes(whole[:at] + (bytes(length) + whole[at + length :] if length else b""))
-    if folder.is_done(Job("job", "", {})):
-        assert pd.read_parquet(path).equals(rows.to_pandas())
+    assert folder.is_done(Job("job", "", {})) == (path.read_bytes() == whole)
 
 
 def test_a_lost_seed_stays_invalid_when_the_result_is_saved(drill, tmp_path):
@@ -105,6 +103,6 @@ def test_a_save_that_runs_out_of_room_is_not_finished(drill, tmp_path, monkeypat
 
 
 def test_running_out_of_memory_is_one_message(command, monkeypatch, tmp_path):
-    monkeypatch.setattr("nnassay.data._table.read_text", lambda _: bytes(2**62))
+    monkeypatch.setattr("nnassay.data._table.read_table", lambda *_: bytes(2**62))
     status, _, said = command("compare", tmp_path / "rows.csv", "--out", tmp_path / "run")
     assert status == 3 and said.startswith("Error: Out of memory")

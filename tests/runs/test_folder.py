@@ -93,7 +93,7 @@ def test_a_newer_format_and_a_strangers_folder_are_refused(copied, tmp_path):
         result.save(tmp_path)
     with pytest.raises(nnassay.InputError, match="not an nnassay run"):
         nnassay.load(tmp_path)
-    (copied / "manifest.json").write_text('{"format": 2}')
+    (copied / "manifest.json").write_text('{"format": 3}')
     with pytest.raises(nnassay.InputError, match="Upgrade"):
         nnassay.load(copied)
 

@@ -1,24 +1,21 @@
 """The `nnassay` command. Each command imports its work only when it runs, so help is quick."""
 
 import sys
+from importlib import import_module
+from importlib.util import find_spec
+from inspect import signature
 
 import typer
 
 from nnassay._errors import InputError, RunError
-from nnassay.cli import (
-    _audit,
-    _calibration,
-    _compare,
-    _forecast,
-    _gradients,
-    _graft,
-    _reliance,
-    _report,
-    _study,
-)
 from nnassay.cli._executor import with_executor
 from nnassay.cli._recorded import RecordedCommand
 
+# In the order of the help. Each is the function of its name in the file of its name.
+_COMMANDS = (
+    *("graft", "steer", "reliance", "audit", "forecast", "gradients", "match"),
+    *("compare", "plan", "calibration", "study", "report"),
+)
 _INTERRUPTED = 130
 _KEPT = "Finished jobs are kept, and the same command resumes."
 
@@ -28,18 +25,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (
-    with_executor(_graft.graft),
-    with_executor(_audit.audit),
-    with_executor(_forecast.forecast),
-    _gradients.gradients,
-    with_executor(_reliance.reliance),
-    _compare.compare,
-    _calibration.calibration,
-    with_executor(_study.study),
-    _report.report,
-):
-    app.command(cls=RecordedCommand)(_command)
+for _name in _COMMANDS:
+    if find_spec(f"{__name__}._{_name}"):
+        _command = getattr(import_module(f"{__name__}._{_name}"), _name)
+        _has_workers = "workers" in signature(_command).parameters
+        app.command(cls=RecordedCommand)(with_executor(_command) if _has_workers else _command)
 
 
 def _show_version(asked: bool) -> None:

@@ -59,6 +59,15 @@ Template = Annotated[
         help=r"How a pair is written. [default: ' {input} -> {output}\n']",
     ),
 ]
+Field = Annotated[
+    list[str] | None,
+    Option(
+        "--field",
+        metavar="ROLE=NAME",
+        help="Which field of the task file plays a role, such as input=question. NAME may be a "
+        "format: input='{subject} is in'. Repeatable.",
+    ),
+]
 AccuracyMargin = Annotated[
     float | None,
     Option(metavar="X", help="The smallest gain in accuracy worth a claim. [default: 0.1]"),

@@ -6,7 +6,7 @@ from nnassay.report._files import report_files
 from nnassay.report._heat import Heat
 from nnassay.report._html import html
 from nnassay.report._intervals import Intervals
-from nnassay.report._page import Figure, Page, Table, paged
+from nnassay.report._page import Figure, Page, Table, general_page, paged
 from nnassay.report._prose import counted, listed
 from nnassay.report._rerun import Rerun, Yours, python_call, settings_in, shell_command
 from nnassay.report._style import COLOURS, MARKERS, SHADES, SHAPES, VERDICT_COLOURS, wrapped
@@ -28,6 +28,7 @@ __all__ = [
     "Table",
     "Yours",
     "counted",
+    "general_page",
     "html",
     "listed",
     "paged",

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Protocol
 
 import pandas as pd
 
+from nnassay.report._intervals import Intervals
 from nnassay.report._rerun import Rerun
+from nnassay.verdicts import Judgement
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -82,3 +84,34 @@ def paged(name: str, caption: str, panels: Sequence[Panel]) -> list[Figure]:
         Figure(f"{name}-{i + 1}" if i else name, caption, panels[start : start + _PANELS_A_FIGURE])
         for i, start in enumerate(starts)
     ]
+
+
+def general_page(assay: str, notes: Sequence[str], judgement: Judgement) -> Page:
+    """What any run's claims and rows allow: each arm's level, and each contrast."""
+    page = Page(
+        title=f"A run of '{assay}'",
+        method=f"The rows were measured by '{assay}', which has no page of its own here.",
+        notes=list(notes),
+    )
+    if not judgement.claims:
+        return page
+    scope = list(dict.fromkeys(name for claim in judgement.claims for name in claim.scope))
+    for name, rows, label, caption in (
+        ("arms", judgement.arms, "arm", "Each arm's mean"),
+        ("contrasts", judgement.contrasts, "control", "Each arm minus each of its controls"),
+    ):
+        if rows.empty:
+            continue
+        by = [*scope, "metric", *(["claim", "arm"] if name == "contrasts" else [])]
+        telling = [each for each in by if each == "arm" or rows[each].nunique() > 1]
+        panels = [
+            Intervals(
+                ", ".join(own[telling].iloc[0].dropna().astype(str)),
+                own.assign(label=own[label], role=own["role"].fillna("diagnostic")),
+                own["metric"].iloc[0] + (", minus the control's" if name == "contrasts" else ""),
+            )
+            for _, own in rows.groupby(list(dict.fromkeys(by)), sort=False, dropna=False)
+        ]
+        page.figures.extend(paged(name, f"{caption}, with 95% intervals.", panels))
+        page.tables.append(Table(name, f"{caption}, with 95% intervals.", rows))
+    return page

@@ -1,6 +1,5 @@
 """The run folder, the jobs that fill it, and the result that comes out of it."""
 
-from nnassay.runs._command import Command, recording
 from nnassay.runs._folder import RunFolder
 from nnassay.runs._job import (
     Artifact,
@@ -13,10 +12,9 @@ from nnassay.runs._job import (
     Stage,
     slug,
 )
-from nnassay.runs._manifest import Manifest
-from nnassay.runs._progress import progress
-from nnassay.runs._result import Layout, Result, read_result
-from nnassay.runs._run import Runner
+from nnassay.runs._manifest import Command, Manifest, recording
+from nnassay.runs._result import Layout, Result, general_layout, read_result
+from nnassay.runs._runner import Runner, progress
 from nnassay.runs.workers import folder_here, on_ray
 
 __all__ = [
@@ -35,6 +33,7 @@ __all__ = [
     "Runner",
     "Stage",
     "folder_here",
+    "general_layout",
     "on_ray",
     "progress",
     "read_result",

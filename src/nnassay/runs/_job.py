@@ -1,5 +1,6 @@
 """The unit of work: what a job is given, and what it returns."""
 
+import hashlib
 import json
 import re
 import sys
@@ -22,14 +23,18 @@ class Checkpoint:
 
     A job saves an `Output` as often as it likes, and starts from `load()` if there is one. It must
     then give the rows that it would have given unbroken.
+
+    Attributes:
+        owner: Names the run and the job. What was saved under another name is not loaded.
     """
 
     path: Path | None = None
+    owner: str = ""
 
     def save(self, so_far: "Output") -> None:
         if self.path is not None:
-            held = Output(arrays=so_far.arrays, facts={"rows": so_far.rows, "own": so_far.facts})
-            write_whole(self.path, held.write_artifact)
+            facts = {"rows": so_far.rows, "own": so_far.facts, "sha256": self._checksum(so_far)}
+            write_whole(self.path, Output(arrays=so_far.arrays, facts=facts).write_artifact)
 
     def load(self) -> "Output | None":
         """What was last saved. None if there is nothing, or it is damaged."""
@@ -38,13 +43,22 @@ class Checkpoint:
         try:
             stored = Artifact(self.path)
             held = stored.facts
-            return Output(held["rows"], stored.arrays, held["own"])
-        except (OSError, SafetensorError):
+            so_far = Output(held["rows"], stored.arrays, held["own"])
+            return so_far if held["sha256"] == self._checksum(so_far) else None
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError):
             return None
 
     def discard(self) -> None:
         if self.path is not None:
             self.path.unlink(missing_ok=True)
+
+    def _checksum(self, so_far: "Output") -> str:
+        content = hashlib.sha256(json.dumps([self.owner, so_far.rows, so_far.facts]).encode())
+        for name in sorted(so_far.arrays):
+            array = np.require(so_far.arrays[name], requirements="C")
+            content.update(f"{name} {array.dtype} {array.shape}".encode())
+            content.update(array.reshape(-1).view(np.uint8).data)
+        return content.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ class _Handle:
         self._result(self._actor.load.remote(self._packed))
 
     def run(self, job: Job, needs: Needs) -> Output:
-        sent = replace(job, checkpoint=HomeCheckpoint(job.checkpoint.path))
+        sent = replace(job, checkpoint=HomeCheckpoint(job.checkpoint.path, job.checkpoint.owner))
         needed = {name: HomeArtifact(each.path) for name, each in needs.items()}
         call = self._actor.run.remote(sent, needed)
         while True:

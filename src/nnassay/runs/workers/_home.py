@@ -12,11 +12,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from nnassay._seeds import digest
-from nnassay.runs._files import write_whole
+from nnassay.runs._files import expanded, locked, write_whole
 from nnassay.runs._job import Artifact, Checkpoint, Output
 
 ask_home: ContextVar[Callable[[Callable[[], Any]], Any]] = ContextVar("ask_home")
@@ -53,10 +52,10 @@ class HomeCheckpoint(Checkpoint):
 
     def save(self, so_far: Output) -> None:
         if self.path is not None:
-            _at_home(Checkpoint(self.path).save, so_far)
+            _at_home(Checkpoint(self.path, self.owner).save, so_far)
 
     def load(self) -> Output | None:
-        return _at_home(Checkpoint(self.path).load)
+        return _at_home(Checkpoint(self.path, self.owner).load)
 
 
 def folder_here(name: str | os.PathLike[str]) -> str:
@@ -66,12 +65,16 @@ def folder_here(name: str | os.PathLike[str]) -> str:
     that is no folder, such as one on the hub, comes back as it is.
     """
     if ask_home.get(None) is None:
-        return os.fspath(name)
-    folder = _at_home(Path(name).absolute)
+        return os.fspath(expanded(name) if os.fspath(name).startswith("~") else name)
+    folder = _at_home(_absolute, name)
     listing = _at_home(_listing, folder)
     if not listing:
         return os.fspath(name)
     return str(folder if _listing(folder) == listing else _copy(folder, listing))
+
+
+def _absolute(name: str | os.PathLike[str]) -> Path:
+    return expanded(name).absolute()
 
 
 def _listing(folder: Path) -> _Listing:
@@ -83,8 +86,7 @@ def _listing(folder: Path) -> _Listing:
 def _copy(folder: Path, listing: _Listing) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     copy = cache / "nnassay" / digest(str(folder), listing)
-    copy.mkdir(parents=True, exist_ok=True)
-    with FileLock(copy / ".lock"):
+    with locked(copy, wait=True):
         for name, size, _ in listing:
             if not (copy / name).exists():
                 write_whole(copy / name, partial(_fetch, folder / name, size))
