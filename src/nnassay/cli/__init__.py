@@ -3,12 +3,12 @@
 import sys
 from importlib import import_module
 from importlib.util import find_spec
-from inspect import signature
 
 import typer
 
 from nnassay._errors import InputError, RunError
 from nnassay.cli._executor import with_executor
+from nnassay.cli._options import Workers
 from nnassay.cli._recorded import RecordedCommand
 
 # In the order of the help. Each is the function of its name in the file of its name.
@@ -28,7 +28,7 @@ app = typer.Typer(
 for _name in _COMMANDS:
     if find_spec(f"{__name__}._{_name}"):
         _command = getattr(import_module(f"{__name__}._{_name}"), _name)
-        _has_workers = "workers" in signature(_command).parameters
+        _has_workers = _command.__annotations__.get("workers") is Workers
         app.command(cls=RecordedCommand)(with_executor(_command) if _has_workers else _command)
 
 

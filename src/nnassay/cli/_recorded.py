@@ -45,7 +45,7 @@ def _words(parameter: Any, value: Any) -> Iterator[str]:
         return
     if parameter.name == "template":
         value = value.replace("\n", r"\n").replace("\t", r"\t")
-    for each in value if parameter.multiple else [value]:
+    for each in value if parameter.multiple or parameter.nargs == -1 else [value]:
         # A file's name need not be valid UTF-8, and JSON must be.
         word = os.fsencode(str(each)).decode(errors="backslashreplace")
         if parameter.param_type_name == "option":

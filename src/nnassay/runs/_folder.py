@@ -171,7 +171,8 @@ class RunFolder:
             tables = (_whole_rows(self.path / "evidence" / name) for name in held)
             if any(each is not None and not each.schema.equals(schema) for each in tables):
                 return "its rows have other columns"
-            if self.checksums.is_intact("claims.json") and self.claims() != list(claims):
+            intact = self.checksums.is_intact("claims.json")
+            if intact and any(_changed_claims(self.claims(), claims)):
                 return "it was made to test other claims"
         return None
 
