@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from nnassay.assays.gradients._claims import CLAIM
-from nnassay.assays.gradients._config import GradientsConfig
+from nnassay._settings import checks_keywords
+from nnassay.assays.gradients._claims import CLAIM, GradientsConfig
 from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ __all__ = ["CLAIM", "assert_gradients", "check_factory", "check_gradients"]
 _MOST_LISTED = 10
 
 
+@checks_keywords
 def check_gradients(
     fn: Callable[..., Any],
     inputs: Any = (),
@@ -51,7 +52,7 @@ def check_gradients(
     """
     config = GradientsConfig.of({"seed": seed, "autocast": autocast})
     runner = Runner(out, progress=progress)
-    from nnassay.assays.gradients._assay import run_check
+    from nnassay.assays.gradients._check import run_check
 
     return run_check(fn, inputs, config, runner)
 
@@ -71,12 +72,12 @@ def check_factory(
     """
     config, runner = GradientsConfig.of(settings), Runner(out, workers)
 
-    from nnassay.assays.gradients._assay import run_check
-    from nnassay.assays.gradients._factory import made_by
+    from nnassay.assays.gradients._check import made_by, run_check
 
     return run_check(*made_by(make, config), config, runner, {"factory": digest})
 
 
+@checks_keywords
 def assert_gradients(
     fn: Callable[..., Any],
     inputs: Any = (),

@@ -1,10 +1,8 @@
-"""The claim made of each tensor, and the words in which its outcome is stored."""
+"""The settings of a gradient check, and the claim that it makes of each tensor."""
 
-import math
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any
+from typing import Literal
 
+from nnassay._settings import ModelSettings, Named
 from nnassay.evidence import Arm, Role, schema
 from nnassay.verdicts import Claim
 
@@ -21,104 +19,18 @@ SCHEMA = schema(
     cause=str,
     note=str,
 )
-_ARM = Arm("autograd", Role.TREATMENT, "the gradient that PyTorch returns")
-_METRIC = "error over tolerance"
+ARM = Arm("autograd", Role.TREATMENT, "the gradient that PyTorch returns")
+METRIC = "error over tolerance"
 
 
-class Cause(StrEnum):
-    ABSORPTION = "absorption"
-    CANCELLATION = "cancellation"
-    OVERFLOW = "overflow"
-    UNDERFLOW = "underflow"
-    SATURATION = "saturation"
-    MASKED_NAN = "NaN through a mask"
-    SINGULAR = "singular formula"
-    FLIP = "branch flipped by rounding"
-    KINK = "kink"
-    WRONG_BACKWARD = "wrong backward"
-    DETACHED = "detached path"
+class GradientsConfig(ModelSettings):
+    """Only a factory's function is moved or cast. Without a device or dtype, its own stands."""
 
-
-_REMEDIES = {
-    Cause.ABSORPTION: "add these terms in a wider dtype, or keep the large one out of the sum",
-    Cause.CANCELLATION: "centre the values or rearrange so that no near-equal terms are "
-    "subtracted, or use a wider dtype there",
-    Cause.OVERFLOW: "scale the values down first, work with logarithms, or use a dtype with more "
-    "range there",
-    Cause.UNDERFLOW: "scale the values or the loss up first, work with logarithms, or use a dtype "
-    "with more range there",
-    Cause.SATURATION: "compute the slope from the input and not from the rounded output, as "
-    "exp(logsigmoid(x)) does for a sigmoid, or use a wider dtype there",
-    Cause.MASKED_NAN: "mask the operation's input too, as in where(ok, f(where(ok, x, 1)), y)",
-    Cause.SINGULAR: "use a form that is regular at this point, write its backward yourself, or "
-    "move the input off the point",
-    Cause.FLIP: "make this comparison in a wider dtype, or on the values before they are rounded",
-    Cause.KINK: "use one smooth operation, such as softplus, in place of pieces whose kinks cancel",
-    Cause.WRONG_BACKWARD: "correct the backward so that it is the derivative of the forward",
-    Cause.DETACHED: "keep this value in the graph, unless the gradient is meant to stop there",
-}
-
-
-@dataclass(frozen=True)
-class Blame:
-    operation: str
-    source: str
-    cause: Cause
-
-    def __str__(self) -> str:
-        return self.operation + (f" ({self.source})" if self.source else "")
-
-
-@dataclass(frozen=True)
-class Fault:
-    """Where autograd's gradient is wrong. `true` is NaN if no reference gives a value."""
-
-    entry: str
-    autograd: float
-    true: float
-    blame: Blame
-
-    def __str__(self) -> str:
-        digits = 3 if f"{self.autograd:.2g}" != f"{self.true:.2g}" else 7
-        given, true = (_number(each, digits) for each in (self.autograd, self.true))
-        truth = "function is finite" if math.isnan(self.true) else f"true gradient is {true}"
-        return (
-            f"autograd gives {given} {self.entry}, where the {truth}; the first operation at "
-            f"fault is {self.blame}, and the cause is {self.blame.cause}; remedy: "
-            f"{_REMEDIES[self.blame.cause]}"
-        )
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What was found of one tensor. With no `error`, it could not be checked."""
-
-    note: str
-    error: float | None = None
-    tolerance: float | None = None
-    fault: Fault | None = None
-
-    @classmethod
-    def refuted(cls, fault: Fault, error: float, tolerance: float) -> "Outcome":
-        return cls(str(fault), error, tolerance, fault)
-
-    def row(self, tensor: str) -> dict[str, Any]:
-        row: dict[str, Any] = {"tensor": tensor, "metric": _METRIC, "note": self.note}
-        if self.error is not None and self.tolerance:
-            row |= {"error": self.error, "tolerance": self.tolerance}
-            row["value"] = self.error / self.tolerance
-        if fault := self.fault:
-            row |= {"entry": fault.entry, "autograd": fault.autograd, "true": fault.true}
-            row |= vars(fault.blame)
-        return _ARM.columns | row
+    autocast: Named[Literal["bfloat16", "float16"]] | None = None
 
 
 def claim_for(tensor: str) -> Claim:
     named = {"tensor": tensor}
     return Claim(
-        name=CLAIM, kind="exact", arm=_ARM.name, metric=_METRIC, where=named, scope=named, margin=1
+        name=CLAIM, kind="exact", arm=ARM.name, metric=METRIC, where=named, scope=named, margin=1
     )
-
-
-def _number(value: float, digits: int) -> str:
-    return "NaN" if math.isnan(value) else f"{value:z.{max(digits, 4 * (abs(value) >= 999))}g}"

@@ -4,8 +4,7 @@ import os
 from typing import Any
 
 from nnassay.runs import Result, Runner
-from nnassay.studies.floating_point._claims import CLAIMS
-from nnassay.studies.floating_point._config import SIZES, StudyConfig
+from nnassay.studies.floating_point._claims import CLAIMS, SIZES, StudyConfig
 
 __all__ = ["CLAIMS", "run"]
 
@@ -15,6 +14,6 @@ def run(
 ) -> Result:
     config = StudyConfig.of(SIZES[size] | settings)
     runner = Runner(out, workers)
-    from nnassay.studies.floating_point._plan import run_study
+    from nnassay.studies.floating_point._measure import run_study
 
     return run_study(config, runner)

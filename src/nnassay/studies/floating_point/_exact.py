@@ -11,7 +11,7 @@ from typing import Any
 import mpmath
 import numpy as np
 
-from nnassay.assays.gradients.constructions import FloatNetwork
+from nnassay.studies.floating_point.network import FloatNetwork
 
 _mp = mpmath.mp.clone()
 _mp.prec = 8192

@@ -1,26 +1,72 @@
-"""A record of every operation of a run, kept only when there is a fault to trace."""
+"""A record of every operation of a run, with the line and the module that called it."""
 
+import linecache
+import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from nnassay.assays.gradients.runners.ops import Op, Traits, in_backward, tensors_in, traits
-from nnassay.assays.gradients.runners.places import Place, here
-from nnassay.assays.gradients.runners.twins import WIDE
+from nnassay.numerics._ops import Op, Traits, in_backward, tensors_in, traits
+from nnassay.numerics._shadows import WIDE
 
 Edge = tuple[Any, int]
 """An autograd node and which of its outputs; for a leaf, the tensor's id and 0."""
 
+_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+_OURS = str(Path(__file__).parent)
+_ENTRY = str(Path(__file__).with_name("_problem.py"))
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """A line of the user's.
+
+    Attributes:
+        module: The path of the innermost module that was running.
+        function: The function of torch's that the line called, if it is written in Python.
+    """
+
+    file: str = ""
+    line: int = 0
+    module: str = ""
+    function: str = ""
+
+    def __str__(self) -> str:
+        parts = [f"module {self.module}"] if self.module else []
+        if self.file:
+            code = linecache.getline(self.file, self.line).strip()
+            parts.append(f"{Path(self.file).name}:{self.line}" + (f" `{code}`" if code else ""))
+        return ", ".join(parts)
+
+
+def call_site(paths: Mapping[nn.Module, str]) -> CallSite:
+    """The innermost line that is neither torch's nor ours, within the function being checked."""
+    file, line, module, function = "", 0, "", ""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename != _ENTRY and not (file and module):
+        code = frame.f_code
+        if not module and code.co_name == "forward":
+            owner = frame.f_locals.get("self")
+            module = paths.get(owner, "") if isinstance(owner, nn.Module) else ""
+        if not file and not code.co_filename.startswith((_TORCH, _OURS)):
+            file, line = code.co_filename, frame.f_lineno
+        elif not file and not function and code.co_filename.endswith("functional.py"):
+            function = code.co_name
+        frame = frame.f_back
+    return CallSite(file, line, module, function)
+
 
 @dataclass(eq=False)
 class Value:
-    """A tensor as it was when an operation read or wrote it, and its twin.
+    """A tensor as it was when an operation read or wrote it, and its shadow.
 
     Attributes:
         sources: The results that had been written to its storage by then, the latest last.
@@ -28,7 +74,7 @@ class Value:
     """
 
     real: Tensor
-    twin: Tensor
+    shadow: Tensor
     identity: int
     edge: Edge | None
     sources: tuple["Value", ...] = ()
@@ -52,7 +98,7 @@ class Step:
     plain: list[Any]
     options: dict[str, Any]
     selects: bool
-    place: Place
+    place: CallSite
     node: Any
     sequence: int
     inputs: list[Value]
@@ -68,14 +114,14 @@ class Tape:
     """Holds tensors by reference, and copies one only when it is about to be overwritten.
 
     Args:
-        readable: Turns a twin into plain float64 values.
+        readable: Turns a shadow into plain float64 values.
         edges: Whether to note each tensor's place in the autograd graph.
     """
 
     def __init__(
         self,
         paths: Mapping[nn.Module, str],
-        readable: Callable[[Tensor], Tensor] = lambda twin: twin,
+        readable: Callable[[Tensor], Tensor] = lambda shadow: shadow,
         *,
         edges: bool = False,
     ) -> None:
@@ -84,12 +130,12 @@ class Tape:
         self._written: dict[Any, list[Value]] = defaultdict(list)
         self._exposed: dict[Any, list[Value]] = defaultdict(list)
 
-    def value(self, real: Tensor, twin: Tensor) -> Value:
+    def value(self, real: Tensor, shadow: Tensor) -> Value:
         edge = None
         if self._edges and real.requires_grad:
             edge = (real.grad_fn or id(real), real.output_nr)
         storage = _storage(real)
-        value = Value(real, self._readable(twin), id(real), edge, tuple(self._written[storage]))
+        value = Value(real, self._readable(shadow), id(real), edge, tuple(self._written[storage]))
         self._exposed[storage].append(value)
         return value
 
@@ -100,14 +146,14 @@ class Tape:
         kwargs: dict[str, Any],
         pairs: list[tuple[Tensor, Tensor]],
     ) -> Step:
-        """Starts the record of an operation whose float arguments and their twins are `pairs`."""
+        """Starts the record of an operation whose float arguments and their shadows are `pairs`."""
         step = Step(
             op=op,
             traits=traits(op),
             plain=[None if isinstance(each, Tensor | list) else each for each in args],
             options={key: each for key, each in kwargs.items() if not isinstance(each, Tensor)},
             selects=any(each.dtype not in WIDE for each in tensors_in(args)),
-            place=here(self._paths),
+            place=call_site(self._paths),
             node=in_backward(),
             sequence=torch._C._autograd._get_sequence_nr(),
             inputs=[self.value(*pair) for pair in pairs],
@@ -115,12 +161,12 @@ class Tape:
         for position, name in step.traits.written:
             for target in tensors_in(args[position] if position < len(args) else kwargs.get(name)):
                 for value in self._exposed.pop(_storage(target), ()):
-                    value.real, value.twin = value.real.detach().clone(), value.twin.clone()
+                    value.real, value.shadow = value.real.detach().clone(), value.shadow.clone()
         self.steps.append(step)
         return step
 
-    def after(self, step: Step, real: Tensor, twin: Tensor) -> None:
-        value = self.value(real, twin)
+    def after(self, step: Step, real: Tensor, shadow: Tensor) -> None:
+        value = self.value(real, shadow)
         value.step = step
         step.outputs.append(value.identity)
         self._written[_storage(real)].append(value)
@@ -130,14 +176,14 @@ class Tape:
         found = bisect_right(self.steps, node._sequence_nr(), key=lambda step: step.sequence)
         return self.steps[min(found, len(self.steps) - 1)]
 
-    def named(self, node: Any) -> tuple[str, Place]:
+    def named(self, node: Any) -> tuple[str, CallSite]:
         """The operation that an autograd node stands for, and where it is in the user's code."""
         step = self.maker(node)
         if not isinstance(node, BackwardCFunction):
             return step.name, step.place
         function = node._forward_cls  # type: ignore[attr-defined]
         code = function.backward.__code__
-        place = Place(code.co_filename, code.co_firstlineno, step.place.module)
+        place = CallSite(code.co_filename, code.co_firstlineno, step.place.module)
         return f"{function.__name__}.backward", place
 
 

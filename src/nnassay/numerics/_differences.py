@@ -1,22 +1,29 @@
-"""Central differences of the function in float64, each with what limits it."""
+"""Central differences of a function in float64, and the slope that several step sizes agree on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from nnassay.assays.gradients.rounding.errors import PIECE, pieces
-from nnassay.assays.gradients.runners.double import Double
-from nnassay.assays.gradients.runners.problem import Problem
-from nnassay.assays.gradients.runners.tape import Tape
+from nnassay.numerics._distances import PIECE, pieces
+from nnassay.numerics._modes import Float64Run
+from nnassay.numerics._problem import GradientProblem
+from nnassay.numerics._tape import Tape
 
 Direction = Mapping[str, Tensor]
 
 ROUNDING = 32 * torch.finfo(torch.float64).eps
 """The relative error allowed to one float64 evaluation of a whole function."""
+
+
+STEPS = (1e-6, 1e-4, 1e-8, 1e-2, 1e-10)
+SMOOTH = 1e-3
+"""A bend below this share of the slope's size is curvature, or a kink too slight to matter."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +55,20 @@ class Differences:
     """
 
     def __init__(
-        self, problem: Problem, draws: Sequence[Tensor], centre: list[Tensor], working_size: float
+        self,
+        problem: GradientProblem,
+        draws: Sequence[Tensor],
+        centre: list[Tensor],
+        working_size: float,
     ) -> None:
         self.problem, self.draws, self.centre = problem, draws, centre
         self.working_size = working_size
 
     def outputs(self, direction: Direction, step: float, tape: Tape | None = None) -> list[Tensor]:
-        mode = Double(self.draws, tape)
+        mode = Float64Run(self.draws, tape)
         for name, each in direction.items():
-            twin = mode.twins.own(self.problem.leaves[name])
-            for values, moves in pieces(twin, each):
+            shadow = mode.shadows.own(self.problem.leaves[name])
+            for values, moves in pieces(shadow, each):
                 values.add_(moves, alpha=step)
         return [mode.true(each) for each in self.problem.run(mode, backward=False).outputs]
 
@@ -123,3 +134,77 @@ def along(gradient: Tensor | None, direction: Tensor) -> tuple[float, float]:
 def _norm(values: Tensor) -> float:
     size = torch.linalg.vector_norm(values).item()
     return size if 0 < size < math.inf else values.abs().sum().item()
+
+
+@dataclass(frozen=True)
+class Slope:
+    """How a predicted slope fared. `best` is the most trustworthy quotient, if any is finite."""
+
+    status: Literal["agrees", "differs", "kinked", "unresolved"]
+    best: Quotient | None
+
+
+def settle_slope(
+    quotient_at: Callable[[float], Quotient], predicted: float, scale: float, tolerance: float
+) -> Slope:
+    """Tries steps until one agrees, or two agree with each other and not with `predicted`.
+
+    A prediction that is NaN differs from any slope that the differences converge to.
+    """
+    found: list[Quotient] = []
+    for step in STEPS:
+        if not (quotient := quotient_at(step)).finite:
+            continue
+        found = sorted([*found, quotient], key=lambda each: each.step)
+        if _agrees(quotient, predicted, scale, tolerance):
+            return Slope("agrees", quotient)
+        if step in (STEPS[1], STEPS[-1]) and (
+            best := _converged(found, predicted, scale, tolerance)
+        ):
+            return Slope("differs", best)
+    if len(found) < 2:
+        return Slope("kinked", None)
+    clear = [each for each in found if _gap(each, predicted) > 4 * each.noise]
+    if len(clear) >= 2 and _gap(clear[0], predicted) < 0.5 * _gap(clear[1], predicted):
+        closed = _gap(clear[0], predicted) < SMOOTH * max(scale, _gap(clear[-1], predicted))
+        if closed:
+            return Slope("agrees", clear[0])
+    return Slope("kinked" if _kinked(found) else "unresolved", found[-1])
+
+
+def _gap(quotient: Quotient, predicted: float) -> float:
+    return abs(quotient.slope - predicted) + quotient.bend
+
+
+def _agrees(quotient: Quotient, predicted: float, scale: float, tolerance: float) -> bool:
+    resolved = quotient.noise <= 0.01 * scale or (scale == 0 and quotient.step == STEPS[0])
+    close = abs(quotient.slope - predicted) <= tolerance * scale + quotient.noise
+    return resolved and close and quotient.bend <= SMOOTH * scale + quotient.noise
+
+
+def _converged(
+    found: list[Quotient], predicted: float, scale: float, tolerance: float
+) -> Quotient | None:
+    """The quotient that two neighbouring steps vouch for, if it is far from the prediction."""
+    if len(found) < 2:
+        return None
+    doubts = [(abs(a.slope - b.slope) + a.bend + a.noise, a, b) for a, b in pairwise(found)]
+    doubt, best, beside = min(doubts, key=lambda each: each[0])
+    if not math.isfinite(predicted):
+        settled = (
+            doubt <= 0.01 * abs(best.slope) or _gap(best, 0) <= 0.1 * _gap(beside, 0) + best.noise
+        )
+        return best if settled and not _kinked(found) else None
+    miss = abs(best.slope - predicted)
+    # Kinks of opposite signs can nearly cancel along one direction.
+    margin = 1000 if _kinked(found) else 10
+    nearest = min(abs(each.slope - predicted) for each in found)
+    return best if miss > margin * doubt + tolerance * scale and nearest > 0.1 * miss else None
+
+
+def _kinked(found: list[Quotient]) -> bool:
+    """Whether the one-sided slopes stay apart, or the slope keeps growing, as the step shrinks."""
+    bent = [each for each in found if each.bend > 4 * each.noise]
+    if len(bent) >= 2 and bent[0].bend > 0.5 * bent[1].bend:
+        return True
+    return all(abs(a.slope) > 2 * (abs(b.slope) + a.noise) for a, b in pairwise(found))

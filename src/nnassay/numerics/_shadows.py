@@ -1,4 +1,7 @@
-"""A float64 twin for each storage, so that views and in-place writes need no rules of their own."""
+"""LockStep values: a float64 copy of each storage.
+
+They are kept by storage, so views and in-place writes need no rules of their own.
+"""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,11 +15,11 @@ WIDE = {
 }
 
 
-class Twins:
-    """A twin starts as an exact copy, and lives as long as the storage that it follows.
+class ShadowMemory:
+    """A shadow starts as an exact copy, and lives as long as the storage that it follows.
 
     Args:
-        discrete: Whether masks and integers have twins too.
+        discrete: Whether masks and integers have shadows too.
     """
 
     def __init__(self, *, discrete: bool = False) -> None:
@@ -31,7 +34,7 @@ class Twins:
         self._held.clear()
 
     def of(self, tensor: Tensor) -> Tensor:
-        """The same view of the twin of this tensor's storage."""
+        """The same view of the shadow of this tensor's storage."""
         dtype = tensor.dtype
         if tensor.layout is not torch.strided:
             return tensor.to(WIDE.get(dtype), copy=True)
@@ -45,33 +48,33 @@ class Twins:
         base = held[0]
         if held[1] is not dtype:
             base = base.new_empty(0, dtype=WIDE[dtype]).set_(base.untyped_storage())
-        twin = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        shadow = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         if tensor.is_neg():
-            twin = twin._neg_view()
-        return twin.conj() if tensor.is_conj() else twin
+            shadow = shadow._neg_view()
+        return shadow.conj() if tensor.is_conj() else shadow
 
-    def pair(self, tensor: Tensor, twin: Tensor) -> None:
-        """Makes `twin` the twin of an operation's result."""
-        if tensor.layout is not torch.strided or twin.shape != tensor.shape:
+    def pair(self, tensor: Tensor, shadow: Tensor) -> None:
+        """Makes `shadow` the shadow of an operation's result."""
+        if tensor.layout is not torch.strided or shadow.shape != tensor.shape:
             return
         storage = tensor.untyped_storage()
         held = self._held.get(storage)
-        if held is not None and held[0].untyped_storage() is twin.untyped_storage():
+        if held is not None and held[0].untyped_storage() is shadow.untyped_storage():
             return
         alike = (
-            twin.stride() == tensor.stride()
-            and twin.storage_offset() == tensor.storage_offset()
-            and twin.untyped_storage().nbytes() * tensor.itemsize
-            == storage.nbytes() * twin.itemsize
+            shadow.stride() == tensor.stride()
+            and shadow.storage_offset() == tensor.storage_offset()
+            and shadow.untyped_storage().nbytes() * tensor.itemsize
+            == storage.nbytes() * shadow.itemsize
         )
         if alike:
-            self._held[storage] = twin, tensor.dtype
+            self._held[storage] = shadow, tensor.dtype
         else:
             self._held.pop(storage, None)
-            self.of(tensor).copy_(twin)
+            self.of(tensor).copy_(shadow)
 
     def widened(self, value: Any, found: list[Tensor]) -> Any:
-        """An argument as the twin's operation takes it. Its real floats are added to `found`."""
+        """An argument as the shadow's operation takes it. Its real floats are added to `found`."""
         if isinstance(value, Tensor):
             if value.dtype not in WIDE and not self._discrete:
                 return value
@@ -82,8 +85,8 @@ class Twins:
         return WIDE.get(value, value) if isinstance(value, torch.dtype) else value
 
 
-class OnlyNarrow(Twins):
-    """Twins for a run that is in float64 already, where a float64 tensor stands for itself."""
+class NarrowShadows(ShadowMemory):
+    """Shadows for a run that is in float64 already, where a float64 tensor stands for itself."""
 
     def of(self, tensor: Tensor) -> Tensor:
         if WIDE[tensor.dtype] is tensor.dtype and tensor not in self:
@@ -91,5 +94,5 @@ class OnlyNarrow(Twins):
         return super().of(tensor)
 
     def own(self, tensor: Tensor) -> Tensor:
-        """A twin that can be changed: the run then sees it, and the tensor is untouched."""
+        """A shadow that can be changed: the run then sees it, and the tensor is untouched."""
         return super().of(tensor.detach())

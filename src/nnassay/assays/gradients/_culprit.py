@@ -12,17 +12,33 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from nnassay.assays.gradients._claims import Blame, Cause
-from nnassay.assays.gradients.formula.differences import ROUNDING, Differences, Direction
-from nnassay.assays.gradients.rounding.errors import dense
-from nnassay.assays.gradients.runners.double import Double
-from nnassay.assays.gradients.runners.problem import nodes
-from nnassay.assays.gradients.runners.tape import Edge, Step, Tape, Value
+from nnassay.numerics import (
+    ROUNDING,
+    Blame,
+    Cause,
+    Differences,
+    Direction,
+    Edge,
+    Float64,
+    Float64Run,
+    GradientProblem,
+    LockStep,
+    Step,
+    Tape,
+    Value,
+    autograd_nodes,
+    dense,
+    distance,
+    largest,
+)
 
 _Flow = list[tuple[Edge, Tensor]]
+_Sent = list[tuple[Any, Any]]
+_CUTS = {"detach": "detach", "lift_fresh": "a tensor made from NumPy or Python numbers"}
 
 
 @dataclass(frozen=True)
@@ -46,18 +62,18 @@ class _Motion:
 
     def bends(self, value: Value) -> bool:
         ahead, behind = self.ends[value]
-        bend = (ahead + behind - 2 * value.twin).abs()
-        return bool((bend > 0.1 * (ahead - behind).abs() + ROUNDING * value.twin.abs()).any())
+        bend = (ahead + behind - 2 * value.shadow).abs()
+        return bool((bend > 0.1 * (ahead - behind).abs() + ROUNDING * value.shadow.abs()).any())
 
 
-class Graph:
+class GradientFlow:
     """One float64 pass, with the gradients that entered and left each node."""
 
     def __init__(self, differences: Differences) -> None:
         self._differences = differences
         problem = differences.problem
         self._tape = Tape(problem.state.paths, edges=True)
-        self._mode = Double(differences.draws, self._tape)
+        self._mode = Float64Run(differences.draws, self._tape)
         self._received: dict[Any, _Flow] = {}
         self._sent: dict[Any, _Flow] = {}
         self._steps: list[Step] = []
@@ -83,7 +99,7 @@ class Graph:
             return None
         alike = list(zip(self._steps, tapes[0].steps, tapes[1].steps, strict=True))
         pairs = {
-            value: (up.twin, down.twin)
+            value: (up.shadow, down.shadow)
             for at, ahead, behind in alike
             for value, up, down in zip(at.inputs, ahead.inputs, behind.inputs, strict=True)
         }
@@ -103,7 +119,7 @@ class Graph:
     def _listen(self, outputs: list[Tensor]) -> None:
         self._steps = list(self._tape.steps)
         self._outputs = [self._tape.value(each, self._mode.true(each)) for each in outputs]
-        for node in nodes(outputs):
+        for node in autograd_nodes(outputs):
             if not hasattr(node, "variable"):
                 edges = [
                     (id(n.variable) if hasattr(n, "variable") else n, i)
@@ -192,9 +208,50 @@ class Graph:
         return None
 
 
-_CUTS = {"detach": "detach", "lift_fresh": "a tensor made from NumPy or Python numbers"}
-
-
 def _all(flows: dict[Any, _Flow]) -> Iterator[tuple[Edge, Tensor]]:
     for flow in flows.values():
         yield from flow
+
+
+def first_departure(problem: GradientProblem, tolerance: float) -> Blame | None:
+    """Finds a fault that a lock-step run does not share.
+
+    A few of PyTorch's derivatives, such as that of `prod`, take a safer route under a dispatch
+    mode. So the two backward passes are compared node by node, by hooks.
+    """
+    plain: _Sent = []
+    shadowed: _Sent = []
+    tape = Tape(problem.state.paths)
+    with ExitStack() as hooks:
+        problem.run(between=partial(_listen, plain, hooks))
+        problem.run(LockStep(Float64(), tape), between=partial(_listen, shadowed, hooks))
+    for (_, given), (node, safer) in zip(plain, shadowed, strict=False):
+        for real, other in zip(given, safer, strict=False):
+            if real is None or other is None or real.shape != other.shape:
+                continue
+            if (
+                distance(
+                    dense(real), dense(other).to(torch.promote_types(other.dtype, torch.double))
+                )
+                > tolerance
+            ):
+                name, place = tape.named(node)
+                return Blame(name, str(place), _cause(dense(real), dense(other)))
+    return None
+
+
+def _listen(sent: _Sent, hooks: ExitStack, outputs: list[Tensor]) -> None:
+    def note(node: Any, gradients: Any, _: Any) -> None:
+        sent.append((node, [None if each is None else each.clone() for each in gradients]))
+
+    for node in autograd_nodes(outputs):
+        if not hasattr(node, "variable"):
+            hooks.enter_context(node.register_hook(partial(note, node)))
+
+
+def _cause(real: Tensor, other: Tensor) -> Cause:
+    if real.isnan().any():
+        return Cause.SINGULAR
+    if real.isinf().any():
+        return Cause.OVERFLOW
+    return Cause.UNDERFLOW if largest(real) < largest(other) else Cause.CANCELLATION

@@ -1,10 +1,4 @@
-"""Arithmetic of 1,280 bits and any exponent, for small cases that float64 cannot settle.
-
-A twin is still a float64 tensor. A number that float64 cannot hold is stored in a list, and the
-tensor holds a NaN whose payload is its position there. So every operation that only moves values
-works as it is, and arithmetic alone needs the table below. PyTorch's decompositions reduce most
-other operations to that table.
-"""
+"""The arithmetics in which shadow values are computed: float64, perturbed, and 1,280 bits."""
 
 import math
 import operator
@@ -17,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnassay.assays.gradients.runners.numbers import Float64, Mode, NoWideForm
-from nnassay.assays.gradients.runners.ops import Op, tensors_in, traits
+from nnassay._errors import first_line
+from nnassay.numerics._ops import Mode, Op, tensors_in, traits
 
 MOST_WORK = 60_000
 """Scalar operations, which take a second or two."""
@@ -26,6 +20,48 @@ MOST_WORK = 60_000
 _BOX = 0x7FFD << 48
 _mp = mpmath.mp.clone()
 _mp.prec = 1280
+
+
+class NoPreciseForm(Exception):
+    """An operation cannot be run in the reference's arithmetic."""
+
+
+class Float64:
+    """PyTorch's own. `eps` is the spacing of an arithmetic's numbers near 1."""
+
+    name = "float64"
+    eps = torch.finfo(torch.float64).eps
+
+    def apply(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            raise NoPreciseForm(
+                f"{traits(op).name} cannot be run in float64 ({first_line(error)})"
+            ) from None
+
+    def readable(self, shadow: Tensor) -> Tensor:
+        return shadow
+
+
+class Perturbed(Float64):
+    """Float64 with the last bits of each result disturbed.
+
+    Where float64 itself loses a value, it cannot give the right one. But an answer that moves when
+    its last bits do is seen to rest on them.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def apply(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result = super().apply(op, args, kwargs)
+        kind = traits(op)
+        if isinstance(result, Tensor) and result.is_floating_point() and not kind.moves:
+            self._count += 1
+            # Towards zero, so that a sine or a probability stays in its range.
+            result.mul_(1 - (1 + self._count % 3) * self.eps / 2)
+        return result
 
 
 def _total(terms: Any) -> Any:
@@ -82,6 +118,14 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 class Exact(Float64):
+    """Arithmetic of 1,280 bits and any exponent, for small cases that float64 cannot settle.
+
+    A shadow is still a float64 tensor. A number that float64 cannot hold is stored in a list, and
+    the tensor holds a NaN whose payload is its position there. So every operation that only moves
+    values works as it is, and arithmetic alone needs the table below. PyTorch's decompositions
+    reduce most other operations to that table.
+    """
+
     name = "1,280-bit arithmetic"
     # Finer than this does not show in the float64 values that it is read as.
     eps = 1e-300
@@ -90,12 +134,12 @@ class Exact(Float64):
         self._pool: list[Any] = []
         self._work = 0
 
-    def readable(self, twin: Tensor) -> Tensor:
+    def readable(self, shadow: Tensor) -> Tensor:
         """The nearest float64 values, except that none turns into zero or infinity."""
-        if twin.is_complex() or twin.layout is not torch.strided:
-            raise NoWideForm("complex and sparse tensors have no exact form")
-        values = [_nearest(each) for each in self._unboxed(twin).flat]
-        return torch.tensor(values, dtype=torch.float64, device=twin.device).view(twin.shape)
+        if shadow.is_complex() or shadow.layout is not torch.strided:
+            raise NoPreciseForm("complex and sparse tensors have no exact form")
+        values = [_nearest(each) for each in self._unboxed(shadow).flat]
+        return torch.tensor(values, dtype=torch.float64, device=shadow.device).view(shadow.shape)
 
     def apply(self, op: Op, args: list[Any], kwargs: dict[str, Any]) -> Any:
         kind = traits(op)
@@ -146,13 +190,13 @@ class Exact(Float64):
                 return _decompositions()[op](*args, **kwargs)
             result = op.decompose(*args, **kwargs)
         if result is NotImplemented:
-            raise NoWideForm(f"{traits(op).name} has no exact form")
+            raise NoPreciseForm(f"{traits(op).name} has no exact form")
         return result
 
     def _spend(self, work: int) -> None:
         self._work += work
         if self._work > MOST_WORK:
-            raise NoWideForm("the case is too large for exact arithmetic")
+            raise NoPreciseForm("the case is too large for exact arithmetic")
 
     def _unboxed(self, tensor: Tensor) -> np.ndarray[Any, Any]:
         values = np.array(tensor.detach().cpu().double().numpy(), order="C")
@@ -171,7 +215,7 @@ class Exact(Float64):
             if not rounded.is_floating_point() or float(number) == number or _mp.isnan(number):
                 values[i] = float(number)
             elif abs(_mp.mag(number)) > 10**6:
-                raise NoWideForm("a value is too far out of range for exact arithmetic")
+                raise NoPreciseForm("a value is too far out of range for exact arithmetic")
             else:
                 values.view(np.int64)[i] = _BOX | len(self._pool)
                 self._pool.append(number)
@@ -181,12 +225,12 @@ class Exact(Float64):
 class _Through(Mode):
     """Sends the parts of a decomposed operation to the same arithmetic."""
 
-    def __init__(self, numbers: Exact) -> None:
+    def __init__(self, arithmetic: Exact) -> None:
         super().__init__()
-        self._numbers = numbers
+        self._arithmetic = arithmetic
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._numbers.apply(op, list(args), kwargs or {})
+        return self._arithmetic.apply(op, list(args), kwargs or {})
 
 
 @cache

@@ -1,35 +1,144 @@
-"""Takes one function through the checks, from the cheapest to the dearest."""
+"""Takes one function through the checks, from the cheapest to the dearest, to a result."""
 
 import math
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nnassay.assays.gradients._claims import Fault, Outcome
-from nnassay.assays.gradients.formula.check import KINKED, FormulaCheck
-from nnassay.assays.gradients.rounding import errors
-from nnassay.assays.gradients.rounding.comparison import Comparison, Reading
-from nnassay.assays.gradients.rounding.erasure import erased
-from nnassay.assays.gradients.rounding.flips import flipped
-from nnassay.assays.gradients.runners.exact import MOST_WORK, Exact
-from nnassay.assays.gradients.runners.numbers import Float64, NoWideForm, Nudged
-from nnassay.assays.gradients.runners.problem import Problem
-from nnassay.runs import progress
+from nnassay._errors import InputError
+from nnassay.assays.gradients._claims import SCHEMA, GradientsConfig, claim_for
+from nnassay.assays.gradients._formula import KINKED, FormulaCheck
+from nnassay.assays.gradients._outcome import Fault, Outcome
+from nnassay.assays.gradients._page import layout
+from nnassay.assays.gradients._rounding import (
+    GradientError,
+    RoundingCheck,
+    erased_effect,
+    flipped_gradients,
+)
+from nnassay.evidence import to_table
+from nnassay.numerics import (
+    MOST_WORK,
+    Exact,
+    Float64,
+    GradientProblem,
+    NoPreciseForm,
+    Perturbed,
+    at_entry,
+    check_torch,
+    dense,
+    distance,
+    pytree,
+)
+from nnassay.runs import Manifest, Result, Runner, progress
+from nnassay.sites import dtype_name, tensors_hash, usable_device
 
 # A function that makes no more numbers than this is cheap enough to repeat exactly on a hunch.
 _TINY = 2_000
 _MOST_TRIED = 2
 
 
+def run_check(
+    fn: Callable[..., Any],
+    inputs: Any,
+    config: GradientsConfig,
+    runner: Runner,
+    hashes: dict[str, str] | None = None,
+) -> Result:
+    def problem_afresh() -> GradientProblem:
+        return GradientProblem(
+            fn, inputs, config.autocast and getattr(torch, config.autocast), config.seed
+        )
+
+    check_torch()
+    with _undisturbed():
+        problem = problem_afresh()
+        try:
+            outcomes, notes = _check(problem, runner.progress)
+        except NoPreciseForm as error:
+            try:
+                with _unfused():
+                    outcomes, notes = _check(problem_afresh(), runner.progress)
+                notes.append(f"Plain kernels stood in for the fused ones, because {error}.")
+            except NoPreciseForm:
+                why = Outcome(f"there is no reference to compare with, because {error}")
+                outcomes, notes = dict.fromkeys(problem.leaves, why), []
+    given = {str(i): each for i, each in enumerate(pytree.tree_leaves(problem.inputs))}
+    dtypes = sorted({dtype_name(each.dtype) for each in problem.leaves.values()})
+    manifest = Manifest(
+        assay="gradients",
+        config={"function": getattr(fn, "__name__", type(fn).__name__), "dtypes": dtypes}
+        | config.model_dump(),
+        hashes={"inputs or weights": tensors_hash(given | problem.leaves), **(hashes or {})},
+        notes=notes,
+    )
+    rows = to_table([outcome.row(name) for name, outcome in outcomes.items()], SCHEMA)
+    claims = [claim_for(name) for name in outcomes]
+    return runner.saved(Result(manifest, claims, rows.to_pandas(), layout))
+
+
+def _check(problem: GradientProblem, show_progress: bool) -> tuple[dict[str, Outcome], list[str]]:
+    checker = Checker(problem, show_progress=show_progress)
+    return checker.outcomes(), checker.notes
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Gives back Python's and NumPy's random state, whatever the function draws."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.inference_mode(False):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def made_by(make: Callable[[], Any], config: GradientsConfig) -> tuple[Callable[..., Any], Any]:
+    device = config.device and usable_device(config.device)
+    # The factory's own random weights and inputs are then the same in each run.
+    torch.manual_seed(config.seed)
+    made = make()
+    if not (isinstance(made, tuple | list) and len(made) == 2 and callable(made[0])):
+        raise InputError(
+            f"The factory returned a {type(made).__name__}. It must return (fn, inputs): a "
+            "function or a module, and a tuple of its arguments."
+        )
+    fn, inputs = made
+    if config.dtype or device:
+        inputs = _convert(fn, inputs, config.dtype and getattr(torch, config.dtype), device)
+    return fn, inputs
+
+
+def _convert(fn: Callable[..., Any], inputs: Any, dtype: Any, device: str | None) -> Any:
+    """Casts and moves the inputs, and every module that the function calls."""
+    problem = GradientProblem(fn, inputs, None, 0)
+    for module in problem.state.roots:
+        module.to(device=device, dtype=dtype)
+    for name, leaf in problem.leaves.items():
+        if not name.startswith("inputs"):
+            leaf.data = leaf.data.to(device=device, dtype=dtype)
+    return pytree.tree_map_only(
+        Tensor,
+        lambda each: each.to(device=device, dtype=dtype if each.is_floating_point() else None),
+        problem.inputs,
+    )
+
+
 class Checker:
-    def __init__(self, problem: Problem, *, show_progress: bool) -> None:
+    def __init__(self, problem: GradientProblem, *, show_progress: bool) -> None:
         self._problem, self._show_progress = problem, show_progress
-        self._shaken: dict[str, Reading] = {}
+        self._perturbed: dict[str, GradientError] = {}
         in_float64 = all(each.dtype is torch.float64 for each in problem.leaves.values())
-        self._rounding = Comparison(problem, Nudged() if in_float64 else Float64(), taped=False)
+        self._rounding = RoundingCheck(
+            problem, Perturbed() if in_float64 else Float64(), taped=False
+        )
         first = self._rounding
         self._formula = FormulaCheck(problem, first)
 
@@ -43,7 +152,7 @@ class Checker:
         self._look_closer()
         readings = self._rounding.readings
         found = {name: self._from_rounding(name, each) for name, each in readings.items()}
-        for name, outcome in flipped(
+        for name, outcome in flipped_gradients(
             self._problem, self._rounding, self._formula.independent
         ).items():
             found[name] = found[name] if found[name].fault else outcome
@@ -54,13 +163,13 @@ class Checker:
         for name, outcome in self._from_formula(rest):
             if outcome.fault or _passes(found[name]):
                 found[name] = outcome
-        if gone := erased(self._problem, self._rounding):
+        if gone := erased_effect(self._problem, self._rounding):
             found = {name: Outcome(gone) if _passes(each) else each for name, each in found.items()}
         return found
 
     @property
     def notes(self) -> list[str]:
-        count = sum(flip.count for flip in self._rounding.shadow.flips)
+        count = sum(flip.count for flip in self._rounding.lock_step.flips)
         if not count or not self._rounding.trusted:
             return []
         return [
@@ -70,40 +179,39 @@ class Checker:
 
     @property
     def _exact(self) -> bool:
-        return isinstance(self._rounding.numbers, Exact)
+        return isinstance(self._rounding.arithmetic, Exact)
 
     def _repeatable(self) -> bool:
         def alike(outputs: list[torch.Tensor]) -> bool:
             return all(
                 a.equal(b)
-                or errors.distance(a.nan_to_num(), b.nan_to_num().double())
-                <= 16 * self._rounding.eps
+                or distance(a.nan_to_num(), b.nan_to_num().double()) <= 16 * self._rounding.eps
                 for a, b in zip(self._problem.plain.outputs, outputs, strict=True)
             )
 
         return alike(self._rounding.ran.outputs) or alike(self._problem.run(backward=False).outputs)
 
     def _look_closer(self) -> None:
-        """Repeats the shadow run with a tape, and with more precision where float64 may not do."""
+        """Repeats the lock-step run with a tape, and more precisely where float64 may not do."""
         problem, first = self._problem, self._rounding
         zeros = first.has_bare_zeros()
-        hunch = first.shadow.work <= _TINY and (first.has_zeros() or not first.trusted)
+        hunch = first.lock_step.work <= _TINY and (first.has_zeros() or not first.trusted)
         if first.doubted:
-            self._rounding = Comparison(problem, first.numbers, taped=True)
-        if (self._rounding.doubted or zeros or hunch) and first.shadow.work <= MOST_WORK:
+            self._rounding = RoundingCheck(problem, first.arithmetic, taped=True)
+        if (self._rounding.doubted or zeros or hunch) and first.lock_step.work <= MOST_WORK:
             try:
-                self._rounding = Comparison(problem, Exact(), taped=True)
+                self._rounding = RoundingCheck(problem, Exact(), taped=True)
                 return
-            except NoWideForm:
+            except NoPreciseForm:
                 pass
-        if zeros and first.trusted and Comparison(problem, Nudged(), taped=False).doubted:
-            self._shaken = Comparison(problem, Nudged(), taped=True).readings
+        if zeros and first.trusted and RoundingCheck(problem, Perturbed(), taped=False).doubted:
+            self._perturbed = RoundingCheck(problem, Perturbed(), taped=True).readings
 
-    def _from_rounding(self, name: str, reading: Reading) -> Outcome:
+    def _from_rounding(self, name: str, reading: GradientError) -> Outcome:
         fault, rounding = reading.fault, self._rounding
         if not reading.doubted:
-            shaken = self._shaken.get(name)
-            return _beyond(shaken) if shaken and shaken.fault else self._supported(reading)
+            perturbed = self._perturbed.get(name)
+            return _beyond(perturbed) if perturbed and perturbed.fault else self._supported(reading)
         if reading.drifts:
             return Outcome(
                 f"the error is {reading.error:.2g}, too near the tolerance of "
@@ -114,44 +222,44 @@ class Checker:
             return self._not_finite(name, reading, fault)
         known = fault and not math.isnan(fault.true)
         whole = reading.tolerance == rounding.tolerance
-        misled = not known or (whole and rounding.shadow.flips and not self._exact)
+        misled = not known or (whole and rounding.lock_step.flips and not self._exact)
         if misled and rounding.trusted and (alone := self._right_alone(name)):
             return self._supported(alone)
         if not (fault and known and rounding.trusted):
             return _beyond(reading)
         return Outcome.refuted(fault, reading.error, reading.tolerance)
 
-    def _supported(self, reading: Reading) -> Outcome:
+    def _supported(self, reading: GradientError) -> Outcome:
         measured = (
             "its terms cancel, and what rounding leaves of them" if reading.cancels else "the error"
         )
         note = (
-            f"autograd agrees with {self._rounding.numbers.name} and with central differences: "
+            f"autograd agrees with {self._rounding.arithmetic.name} and with central differences: "
             f"{measured} is {reading.error:.2g}, within the tolerance of {reading.tolerance:.2g}"
         )
         return Outcome(note, reading.error, reading.tolerance)
 
-    def _not_finite(self, name: str, reading: Reading, fault: Fault) -> Outcome:
+    def _not_finite(self, name: str, reading: GradientError, fault: Fault) -> Outcome:
         """Autograd's answer is not finite at any precision, so differences give the truth."""
-        real = errors.dense(self._problem.plain.gradients[name])
+        real = dense(self._problem.plain.gradients[name])
         broken = [tuple(index) for index in (~real.isfinite()).nonzero()[:_MOST_TRIED].tolist()]
         slopes = {index: self._formula.true_slope(name, index) for index in broken}
         finite = all(each.isfinite().all() for each in self._problem.plain.outputs)
         if known := {index: true for index, true in slopes.items() if true is not None}:
             index = max(known, key=lambda each: round(abs(known[each]), 6))
-            fault = Fault(errors.at_entry(index), real[index].item(), known[index], fault.blame)
+            fault = Fault(at_entry(index), real[index].item(), known[index], fault.blame)
             return Outcome.refuted(fault, 1.0, reading.tolerance)
         if finite and math.isnan(fault.autograd):
             return Outcome.refuted(fault, 1.0, reading.tolerance)
         why = KINKED if finite else "the function's value is not finite"
         return Outcome(f"{fault.entry} {why}; autograd gives {fault.autograd}, from {fault.blame}")
 
-    def _right_alone(self, name: str) -> Reading | None:
-        """A twin that was led down a branch against its own values can mislead."""
+    def _right_alone(self, name: str) -> GradientError | None:
+        """A shadow that was led down a branch against its own values can mislead."""
         real, true = self._problem.plain.gradients.get(name), self._formula.independent().get(name)
         if real is None or true is None:
             return None
-        reading = Reading(errors.distance(errors.dense(real), true), self._rounding.tolerance)
+        reading = GradientError(distance(dense(real), true), self._rounding.tolerance)
         return reading if reading.error <= reading.tolerance else None
 
     def _final(self, name: str, outcome: Outcome) -> bool:
@@ -177,7 +285,7 @@ def _passes(outcome: Outcome) -> bool:
     return outcome.error is not None and not outcome.fault
 
 
-def _beyond(reading: Reading) -> Outcome:
+def _beyond(reading: GradientError) -> Outcome:
     place = f" {reading.fault.entry}, from {reading.fault.blame} on," if reading.fault else ""
     return Outcome(
         f"the gradient{place} rests on the last bits of float64, so it is beyond the reference's "
@@ -186,7 +294,7 @@ def _beyond(reading: Reading) -> Outcome:
 
 
 @contextmanager
-def unfused() -> Iterator[None]:
+def _unfused() -> Iterator[None]:
     """Replaces the vendors' fused kernels, some of which have no float64 form, by plain ones."""
     libraries: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
     before = [each.enabled for each in libraries]

@@ -1,4 +1,4 @@
-"""Puts the user's modules back after each of the many passes that a check makes."""
+"""Puts the user's modules, tensors and random state back after each of a check's many passes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nnassay._errors import InputError
 
 
-class State:
+class ModuleState:
     """The tensors and modes of every module that it is shown.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""What kind of thing each of PyTorch's operations does. None is marked as good or bad."""
+"""What kind of thing each of PyTorch's operations does, and the base of our dispatch modes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from nnassay.numerics._internals import TorchDispatchMode
 
 Op = Any
 """One overload of an operation, as a dispatch mode is given it."""
@@ -35,7 +37,7 @@ _SAMPLES = {"bernoulli", "multinomial", "poisson", "binomial", "normal"}
 
 @dataclass(frozen=True)
 class Traits:
-    """What the runners need to know of an operation.
+    """What the dispatch modes need to know of an operation.
 
     Attributes:
         name: Without the underscore of an in-place form.
@@ -85,6 +87,14 @@ def _pointwise(op: Op, name: str) -> bool:
     plain = getattr(torch.ops.aten, name.removesuffix("_backward"), None)
     forms = (op, getattr(plain, op._overloadname, None))
     return any(form is not None and torch.Tag.pointwise in form.tags for form in forms)
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that does not import the compiler, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""How far a computed tensor is from its twin, and how far it may be."""
+"""How far a computed tensor is from its shadow, and how far it may be."""
 
 import cmath
 import math
@@ -18,7 +18,7 @@ def spacing(dtypes: Iterable[torch.dtype]) -> float:
     return max(torch.finfo(dtype).eps for dtype in dtypes)
 
 
-def tolerance(eps: float, operations: int, terms: int) -> float:
+def gradient_tolerance(eps: float, operations: int, terms: int) -> float:
     """sqrt(r), at most 0.4, where r = sqrt(n u^2 + m v^2) is what independent roundings add up to.
 
     There are n operations with the unit roundoff u, and their sums have m terms in all, which are
@@ -48,7 +48,7 @@ def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(each.split(rows) for each in tensors), strict=True)
 
 
-def relative(real: complex, true: complex) -> float:
+def relative_error(real: complex, true: complex) -> float:
     """Of one entry, and at most 1, where every digit is lost."""
     if real == true:
         return 0.0

@@ -1,4 +1,4 @@
-"""Holds the float64 gradients against differences: all at once, then one by one if that fails."""
+"""Finds gradients that are wrong at any precision, by central differences in float64."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,19 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._seeds import derive_seed
-from nnassay.assays.gradients._claims import Fault, Outcome
-from nnassay.assays.gradients.formula.culprit import Graph
-from nnassay.assays.gradients.formula.differences import (
+from nnassay.assays.gradients._culprit import GradientFlow
+from nnassay.assays.gradients._outcome import Fault, Outcome
+from nnassay.assays.gradients._rounding import RoundingCheck
+from nnassay.numerics import (
+    SMOOTH,
+    STEPS,
     Differences,
+    Float64Run,
+    GradientProblem,
     Quotient,
+    Slope,
     along,
+    at_entry,
+    dense,
     random_direction,
+    settle_slope,
 )
-from nnassay.assays.gradients.formula.ladder import SMOOTH, STEPS, Slope, settle
-from nnassay.assays.gradients.rounding.comparison import Comparison
-from nnassay.assays.gradients.rounding.errors import at_entry, dense
-from nnassay.assays.gradients.runners.double import Double
-from nnassay.assays.gradients.runners.problem import Problem
 
 MOST_SINGLE_ENTRIES = 128
 """A function of no more numbers than this is differenced entry by entry when it is in doubt."""
@@ -30,12 +34,12 @@ _UNRESOLVED = "the gradient is beyond the precision of float64 differences, whic
 
 
 class FormulaCheck:
-    """Starts from a shadow run's gradients, and takes an independent run's if those fail."""
+    """Starts from a lock-step run's gradients, and takes an independent run's if those fail."""
 
-    def __init__(self, problem: Problem, shadowed: Comparison) -> None:
+    def __init__(self, problem: GradientProblem, shadowed: RoundingCheck) -> None:
         self._problem, self._gradients = problem, shadowed.true
         self._differences = Differences(
-            problem, shadowed.shadow.draws, shadowed.outputs, shadowed.working_size
+            problem, shadowed.lock_step.draws, shadowed.outputs, shadowed.working_size
         )
         self._independent = False
         self._few = sum(each.numel() for each in problem.leaves.values()) <= MOST_SINGLE_ENTRIES
@@ -44,7 +48,7 @@ class FormulaCheck:
     def independent(self) -> Mapping[str, Tensor]:
         """The gradients of a run in float64 that takes its own branches."""
         if not self._independent:
-            mode = Double(self._differences.draws)
+            mode = Float64Run(self._differences.draws)
             ran = self._problem.run(mode)
             self._gradients = {name: dense(mode.true(g)) for name, g in ran.gradients.items()}
             self._differences.centre = [mode.true(each) for each in ran.outputs]
@@ -140,11 +144,11 @@ class FormulaCheck:
         def quotient_at(step: float) -> Quotient:
             return self._differences.quotient({name: direction}, step, size)
 
-        return settle(quotient_at, predicted, size, self.tolerance)
+        return settle_slope(quotient_at, predicted, size, self.tolerance)
 
     @cached_property
-    def _graph(self) -> Graph:
-        return Graph(self._differences)
+    def _graph(self) -> GradientFlow:
+        return GradientFlow(self._differences)
 
     def _fault(self, name: str, where: str, direction: Tensor, slope: Slope) -> Outcome | None:
         assert slope.best

@@ -1,16 +1,40 @@
-"""Reads the cause of a wrong gradient off the numbers along its trail."""
+"""Reads the cause of a rounding error off the numbers along its trail."""
 
 import cmath
 from dataclasses import dataclass
+from enum import StrEnum
 
 import torch
 
-from nnassay.assays.gradients._claims import Blame, Cause
-from nnassay.assays.gradients.rounding.trail import Entry, Link, link_of
-from nnassay.assays.gradients.runners.tape import Step, Tape
+from nnassay.numerics._tape import Step, Tape
+from nnassay.numerics._trail import Entry, Link, link_of
 
 # An operation loses its input when a relative change there is this much smaller in its result.
 _FLAT = 0.1
+
+
+class Cause(StrEnum):
+    ABSORPTION = "absorption"
+    CANCELLATION = "cancellation"
+    OVERFLOW = "overflow"
+    UNDERFLOW = "underflow"
+    SATURATION = "saturation"
+    MASKED_NAN = "NaN through a mask"
+    SINGULAR = "singular formula"
+    FLIP = "branch flipped by rounding"
+    KINK = "kink"
+    WRONG_BACKWARD = "wrong backward"
+    DETACHED = "detached path"
+
+
+@dataclass(frozen=True)
+class Blame:
+    operation: str
+    source: str
+    cause: Cause
+
+    def __str__(self) -> str:
+        return self.operation + (f" ({self.source})" if self.source else "")
 
 
 @dataclass(frozen=True)
@@ -120,7 +144,7 @@ def _lost_earlier(link: Link, depth: int = 3) -> tuple[Step, Cause] | None:
     Its own error is one rounding. The harm shows only when the rest is taken away again.
     """
     for entry in link.inputs if depth else ():
-        # A float64 value's rounding is too fine to show in the record of its twin.
+        # A float64 value's rounding is too fine to show in the record of its shadow.
         rounded = entry.error or entry.value.real.dtype is torch.float64
         before = link_of(entry) if rounded else None
         if before is None:

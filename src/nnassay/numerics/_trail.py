@@ -1,4 +1,4 @@
-"""Follows one wrong entry of a gradient back through the operations that made it."""
+"""Follows one wrong entry back through the operations that made it."""
 
 import cmath
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nnassay.assays.gradients.rounding.errors import (
+from nnassay.numerics._distances import (
     Index,
     dense,
     distance,
     index_of,
     largest,
-    relative,
+    relative_error,
     worst_entry,
 )
-from nnassay.assays.gradients.runners.tape import Step, Value
+from nnassay.numerics._tape import Step, Value
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Entry:
     def at(cls, value: Value, index: Index, shape: torch.Size | None = None) -> "Entry":
         real, true = (
             dense(each).expand(value.real.shape if shape is None else shape)[index].item()
-            for each in (value.real, value.twin)
+            for each in (value.real, value.shadow)
         )
-        return cls(value, real, true, relative(real, true))
+        return cls(value, real, true, relative_error(real, true))
 
     @property
     def finite(self) -> bool:
@@ -77,7 +77,7 @@ class Link:
         if self.entrywise:
             constants = [each for each in self.step.plain if isinstance(each, int | float)]
             return max(map(abs, [*(each.true for each in self.inputs), *constants, 0]))
-        sizes = [largest(dense(each.value.twin)) for each in self.inputs]
+        sizes = [largest(dense(each.value.shadow)) for each in self.inputs]
         if self.step.traits.name.endswith(("mm", "mv", "dot")) and len(sizes) >= 2:
             return max([*sizes[:-2], sizes[-2] * sizes[-1]])
         # A derivative is linear in its first argument, the incoming gradient.
@@ -118,7 +118,7 @@ def _link(step: Step, made: Value, index: Index, entry: Entry) -> Link:
             return Link(step, entry, [Entry.at(value, found)], entrywise=True)
     inputs = []
     for value in values:
-        real, true = dense(value.real), dense(value.twin)
+        real, true = dense(value.real), dense(value.shadow)
         worst = Entry.at(value, worst_entry(real, true, infinities=not entry.finite))
         inputs.append(Entry(value, worst.real, worst.true, distance(real, true)))
     return Link(step, entry, inputs, entrywise=False)
@@ -126,7 +126,7 @@ def _link(step: Step, made: Value, index: Index, entry: Entry) -> Link:
 
 def _find(value: Value, entry: Entry, *, exactly: bool = True) -> Index | None:
     """Where the tensor holds this entry. A cast keeps only its true value."""
-    same = _equal(dense(value.twin), entry.true)
+    same = _equal(dense(value.shadow), entry.true)
     if exactly:
         same &= _equal(dense(value.real), entry.real)
     return index_of(int(same.byte().argmax()), same) if same.any() else None

@@ -4,9 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nnassay.assays.gradients.rounding.comparison import Comparison
-from nnassay.assays.gradients.runners.exact import Exact
-from nnassay.assays.gradients.runners.problem import Problem
+from nnassay.assays.gradients._rounding import RoundingCheck
+from nnassay.numerics import Exact, GradientProblem
 
 UNARY = "exp expm1 log log1p log2 log10 exp2 sqrt rsqrt reciprocal sin cos tan asin acos atan sinh"
 UNARY += " cosh tanh asinh atanh erf erfc sigmoid logit abs relu sum mean prod var std norm max min"
@@ -29,7 +28,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_and_gradients(name):
     x = torch.rand(2, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    problem = Problem(FUNCTIONS[name], (x,), None, 0)
-    exact = Comparison(problem, Exact(), taped=False)
+    problem = GradientProblem(FUNCTIONS[name], (x,), None, 0)
+    exact = RoundingCheck(problem, Exact(), taped=False)
     torch.testing.assert_close(exact.outputs, problem.plain.outputs, rtol=1e-11, atol=1e-13)
     torch.testing.assert_close(exact.true, problem.plain.gradients, rtol=1e-11, atol=1e-13)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from nnassay._errors import InputError, blamed_on, first_line
-from nnassay.assays.gradients.runners.double import Double
-from nnassay.assays.gradients.runners.numbers import NoWideForm
-from nnassay.assays.gradients.runners.state import State
-from nnassay.assays.gradients.runners.twins import WIDE
+from nnassay.numerics._arithmetic import NoPreciseForm
+from nnassay.numerics._internals import pytree
+from nnassay.numerics._modes import Float64Run
+from nnassay.numerics._shadows import WIDE
+from nnassay.numerics._state import ModuleState
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Pass:
     gradients: dict[str, Tensor]
 
 
-class Problem:
+class GradientProblem:
     """Makes the first, plain pass, which finds the modules and tensors that the function uses.
 
     Attributes:
@@ -43,7 +43,7 @@ class Problem:
         if not callable(fn):
             raise InputError(f"fn is a {type(fn).__name__}. Give a function or a module.")
         self._fn, self._autocast, self.seed = fn, autocast, seed
-        self.state = State()
+        self.state = ModuleState()
         self.leaves: dict[str, Tensor] = {}
         if not isinstance(inputs, tuple | list | Mapping):
             inputs = (inputs,)
@@ -68,12 +68,12 @@ class Problem:
         """Another pass from the same state. `between` sees the outputs before the backward pass."""
         with self._repeatably(), _blamed_on_the_reference():
             with mode or nullcontext():
-                if isinstance(mode, Double):
+                if isinstance(mode, Float64Run):
                     self.state.stand_in()
                 outputs = self._forward()
             between(outputs)
             if [each.shape for each in outputs] != [each.shape for each in self.weights]:
-                raise NoWideForm("the shape of the output is not repeatable")
+                raise NoPreciseForm("the shape of the output is not repeatable")
             with mode or nullcontext():
                 gradients = self._backward(outputs) if backward else {}
         return Pass([each.detach() for each in outputs], gradients)
@@ -105,7 +105,7 @@ class Problem:
             kinds[kind] += 1
             prefix = kind + (f"_{kinds[kind]}" if kinds[kind] > 1 else "")
             named += root.named_parameters("" if root is self._fn or len(roots) == 1 else prefix)
-        reached = [node.variable for node in nodes(outputs) if hasattr(node, "variable")]
+        reached = [node.variable for node in autograd_nodes(outputs) if hasattr(node, "variable")]
         for name, tensor in [*named, *((None, each) for each in reached)]:
             if tensor.requires_grad and tensor.is_floating_point() and tensor not in seen:
                 seen.add(tensor)
@@ -172,7 +172,7 @@ class Problem:
         return {name: g for name, g in zip(self.leaves, found, strict=True) if g is not None}
 
 
-def nodes(outputs: list[Tensor]) -> list[Any]:
+def autograd_nodes(outputs: list[Tensor]) -> list[Any]:
     """Every autograd node behind these tensors."""
     found = dict.fromkeys(each.grad_fn for each in outputs if each.grad_fn)
     pending = list(found)
@@ -202,7 +202,7 @@ def _blamed_on_the_user(what: str) -> AbstractContextManager[None]:
         "It must run, forward and through torch.autograd.grad, with a gradient for each "
         "floating-point input."
     )
-    return blamed_on(what, fix, but=NoWideForm)
+    return blamed_on(what, fix, but=NoPreciseForm)
 
 
 @contextmanager
@@ -212,6 +212,6 @@ def _blamed_on_the_reference() -> Iterator[None]:
         yield
     except InputError as error:
         cause = error.__cause__ or error
-        raise NoWideForm(
+        raise NoPreciseForm(
             f"a later call, for float64, raised {type(cause).__name__}: {first_line(cause)}"
         ) from cause

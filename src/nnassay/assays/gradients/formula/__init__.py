@@ -1,1 +1,0 @@
-"""Finds gradients that are wrong at any precision, by central differences in float64."""

@@ -1,1 +1,0 @@
-"""Finds gradients that rounding has spoiled, and the operation that spoiled them."""

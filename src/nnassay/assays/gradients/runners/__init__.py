@@ -1,1 +1,0 @@
-"""Runs the user's function as it is, beside a more precise twin, or wholly in float64."""
