@@ -14,16 +14,19 @@ if TYPE_CHECKING:
     from nnassay.assays.compare import compare
     from nnassay.assays.forecast import calibration, forecast
     from nnassay.assays.gradients import assert_gradients, check_gradients
-    from nnassay.assays.gradients.constructions import FloatNetwork
     from nnassay.assays.graft import graft
     from nnassay.assays.graft.activations import graft_activations
     from nnassay.assays.reliance import reliance
+    from nnassay.evidence import Arm
+    from nnassay.experiments.experiment import experiment
     from nnassay.runs import Result, on_ray
     from nnassay.sites import Site, capture, edit
+    from nnassay.studies.floating_point.network import FloatNetwork
     from nnassay.training import Rule
     from nnassay.verdicts import Finding
 
 __all__ = [
+    "Arm",
     "Finding",
     "FloatNetwork",
     "InputError",
@@ -37,6 +40,7 @@ __all__ = [
     "check_gradients",
     "compare",
     "edit",
+    "experiment",
     "forecast",
     "graft",
     "graft_activations",
@@ -46,8 +50,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Arm": "evidence",
     "Finding": "verdicts",
-    "FloatNetwork": "assays.gradients.constructions",
+    "FloatNetwork": "studies.floating_point.network",
     "InputError": "_errors",
     "Result": "runs",
     "Rule": "training",
@@ -59,6 +64,7 @@ _HOMES = {
     "check_gradients": "assays.gradients",
     "compare": "assays.compare",
     "edit": "sites",
+    "experiment": "experiments.experiment",
     "forecast": "assays.forecast",
     "graft": "assays.graft",
     "graft_activations": "assays.graft.activations",

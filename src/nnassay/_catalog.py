@@ -3,14 +3,14 @@
 import os
 from importlib import import_module
 
-from nnassay._errors import InputError
-from nnassay.runs import Result, RunFolder, read_result
+from nnassay.runs import Result, RunFolder, general_layout, read_result
 
 # Each manifest's `assay`, and the module whose `layout` draws its report.
 _PAGES = {
     "audit": "assays.audit._page",
     "calibration": "assays.forecast._calibration_page",
     "compare": "assays.compare._page",
+    "experiment": "experiments._page",
     "floating-point": "studies.floating_point._page",
     "forecast": "assays.forecast._page",
     "gradients": "assays.gradients._page",
@@ -32,7 +32,7 @@ def load(dir: str | os.PathLike[str]) -> Result:
     folder = RunFolder(dir)
     assay = folder.manifest().assay
     if assay not in _PAGES:
-        raise InputError(f"{dir} is a '{assay}' run, which is new to this nnassay. Upgrade it.")
+        return read_result(folder, general_layout)
     return read_result(folder, import_module(f"nnassay.{_PAGES[assay]}").layout)
 
 

@@ -121,6 +121,10 @@ class Items:
             elif _is_records(held) and not isinstance(self.source, data.Dataset | data.DataLoader):
                 held = held[0]
             inputs = inputs_and_labels(held)[0]
+            if isinstance(inputs, dict):
+                inputs = {
+                    key: inputs[key] for key in sorted(inputs, key=str) if key not in self.tags
+                }
             content = hashlib.blake2b(digest_size=16)
             _feed(content.update, inputs, by_value=True)
             yield content.digest()

@@ -7,6 +7,7 @@ from nnassay.models._holder import (
     SavedWeights,
     evaluating,
     in_turn,
+    is_language_model,
     structure_restored,
     within,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "distillation_loss",
     "evaluating",
     "in_turn",
+    "is_language_model",
     "item_scores",
     "item_texts",
     "label_loss",

@@ -1,9 +1,10 @@
 """The one holder of a user's model: it places it, runs it, and hands it back as it was given."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
@@ -22,6 +23,8 @@ from nnassay.sites import (
 
 MAX_COPIED_BYTES = 4 << 30
 
+_Kept = TypeVar("_Kept")
+
 
 class Holder:
     """A model that the user gave as a module. A subclass may load one when it is needed.
@@ -29,12 +32,14 @@ class Holder:
     Attributes:
         role: What messages call it, such as "donor".
         rivals: Holders that let go of their weights before this one loads its own.
+        cache: What was computed from the weights, and goes when they do.
     """
 
     def __init__(self, role: str, module: nn.Module | None) -> None:
         self.role, self._given = role, module
         self._loaded: Any = None
         self.rivals: Sequence[Holder] = ()
+        self.cache: dict[Any, Any] = {}
 
     @classmethod
     def of(
@@ -55,7 +60,7 @@ class Holder:
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker loads what it needs itself."""
-        return vars(self) | {"_loaded": None}
+        return vars(self) | {"_loaded": None, "cache": {}}
 
     @property
     def module(self) -> nn.Module:
@@ -82,23 +87,42 @@ class Holder:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Evaluation mode without gradients, undone afterwards."""
+        self._make_room()
         with evaluating(self.module):
             yield
 
     def release(self) -> None:
-        """Frees the weights, if they can be loaded again."""
+        """Frees its cache, and the weights if they can be loaded again."""
+        self.cache.clear()
         if self._loaded is not None and self._given is None:
             self._loaded = None
             gc.collect()
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
 
+    def kept(self, key: Any, make: Callable[[], _Kept]) -> _Kept:
+        """What `make` gives, from the cache if it is there."""
+        if key not in self.cache:
+            self.cache[key] = make()
+        return self.cache[key]
+
     def _load(self, load: Callable[[], Any]) -> Any:
         if self._loaded is None:
-            for rival in self.rivals:
-                rival.release()
+            self._make_room()
             self._loaded = load()
         return self._loaded
+
+    def _make_room(self) -> None:
+        for rival in self.rivals:
+            if rival is not self:
+                rival.release()
+
+
+def is_language_model(given: Any) -> bool:
+    """Whether it is a name, a folder or a `(model, tokenizer)` pair."""
+    if isinstance(given, tuple | list):
+        return len(given) == 2 and isinstance(given[0], nn.Module) and hasattr(given[1], "decode")
+    return isinstance(given, str | os.PathLike)
 
 
 def in_turn(holders: Sequence[Holder]) -> None:
@@ -165,21 +189,23 @@ class SavedWeights:
         self._saved = [(each, each.data, self._record(each.data)) for each in held]
 
     def restore(self) -> bool:
-        """Whether any had changed."""
+        """Whether a parameter had changed. A buffer may change in any forward pass."""
         changed = False
         for weight, storage, record in self._saved:
-            changed |= weight.data_ptr() != storage.data_ptr()
+            counts = isinstance(weight, nn.Parameter)
+            changed |= counts and weight.data_ptr() != storage.data_ptr()
             weight.data = storage
             now = storage.cpu() if self._copied else self._record(storage)
             if now.equal(record) or torch.allclose(now, record, 0, 0, equal_nan=True):
                 continue
-            if not self._copied:
+            if not self._copied and counts:
                 raise InputError(
                     "An arm changed the model's weights in place, and the model is too large for "
                     "a copy to be kept. Load it again, and have the arm undo its change."
                 )
-            changed = True
-            storage.copy_(record)
+            changed |= counts
+            if self._copied:
+                storage.copy_(record)
         return changed
 
     def _record(self, weight: torch.Tensor) -> torch.Tensor:

@@ -31,8 +31,9 @@ class Replay:
         }
         self._waiting = set(self._beside)
 
-    def __contains__(self, group: Sites) -> bool:
-        return group in self._beside
+    @property
+    def groups(self) -> set[Sites]:
+        return set(self._beside)
 
     @contextmanager
     def recording(self) -> Iterator[None]:

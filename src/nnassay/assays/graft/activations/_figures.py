@@ -6,8 +6,8 @@ import pandas as pd
 
 from nnassay.assays.graft.activations import _arms as arms
 from nnassay.assays.graft.activations._claims import MATCHED
-from nnassay.assays.graft.activations._pareto import Pareto
 from nnassay.evidence import Arm
+from nnassay.experiments import Pareto
 from nnassay.report import Curves, Figure, Heat, Intervals, paged, wrapped
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement, estimate_by, matching
@@ -105,7 +105,8 @@ class Figures:
             both = target.merge(control, on=["arm", "role"], suffixes=("_target", "_control"))
             both["named"] = ~both["arm"].isin(unrelated)
             if not both.empty:
-                yield Pareto(kind, both, self._metric, margins, self._limits)
+                others = "null: unrelated donor"
+                yield Pareto(kind, both, self._metric, margins, self._limits, others=others)
 
     def _layers(self) -> Iterator[Heat]:
         for kind, rows in self._by_kind("layers"):

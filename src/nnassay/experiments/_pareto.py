@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from nnassay.report import COLOURS, MARKERS
+from nnassay.report import COLOURS, MARKERS, wrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,10 +21,11 @@ class Pareto:
     """Rows have an `arm`, a `role`, and an estimate with its interval for each stratum.
 
     Many arms land on one spot, so their names stand in a column at the side, each with a line to
-    its point. Rows that are not `named` are the unrelated donor's, and share a hollow marker.
+    its point. Rows that are not `named` share a hollow marker, which the legend calls `others`.
 
     Attributes:
-        margins: What a transfer must gain on the target, and what the control may lose.
+        margins: What a treatment must gain on the target, and what the control may lose.
+        strata: What the axes call the control stratum and the target.
         limits: Of both axes for a rate, which is also written beside each name. Otherwise None.
     """
 
@@ -33,6 +34,8 @@ class Pareto:
     metric: str
     margins: tuple[float, float]
     limits: tuple[float, float] | None
+    strata: tuple[str, str] = ("control", "target")
+    others: str = ""
 
     @property
     def height(self) -> float:
@@ -44,14 +47,15 @@ class Pareto:
             axes.hlines(y, rows["low_control"], rows["high_control"], colour, lw=0.8)
             axes.vlines(x, rows["low_target"], rows["high_target"], colour, lw=0.8)
             face, edge = (colour, "white") if named else ("white", colour)
-            label = role if named else "null: unrelated donor"
+            label = role if named else self.others
             axes.plot(x, y, MARKERS[role], mfc=face, mec=edge, mew=0.4, ms=4.5, label=label)
         for base in self.rows[self.rows["role"] == "baseline"].itertuples():
             margin: dict[str, Any] = {"color": "black", "ls": "--", "lw": 0.6, "zorder": 1}
             axes.axhline(base.estimate_target, color=COLOURS["baseline"], lw=0.8, zorder=1)
             axes.axhline(base.estimate_target + self.margins[0], label="margins", **margin)
             axes.axvline(base.estimate_control - self.margins[1], **margin)
-        axes.set(xlabel=f"control {self.metric}", ylabel=f"target {self.metric}")
+        across, up = (wrapped(f"{stratum} {self.metric}".strip(), 28) for stratum in self.strata)
+        axes.set(xlabel=across, ylabel=up)
         axes.set(xlim=self.limits or axes.get_xlim(), ylim=self.limits or axes.get_ylim())
         axes.locator_params(axis="x", nbins=3)
         axes.tick_params(axis="x", labelrotation=0 if self.limits else 45)
