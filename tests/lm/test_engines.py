@@ -5,9 +5,7 @@ import tiny
 import torch
 
 from nnassay.lm import Edit, preflight, states_at
-from nnassay.lm._engine import Row
-from nnassay.lm._fast import FastEngine
-from nnassay.lm._plain import PlainEngine
+from nnassay.lm._engines import FastEngine, PlainEngine, Row
 
 PROMPTS = [(0, 40, 41), (0, *range(50, 66)), (0, 90), (0, 7, 8, 9, 10, 11)]
 

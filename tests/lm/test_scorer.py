@@ -7,7 +7,8 @@ import pytest
 import tiny
 import torch
 
-from nnassay.lm import Edit, Question, Scorer
+from nnassay.data import Item
+from nnassay.lm import Edit, ItemScorer, Prompting, Question, Scorer
 
 WORDS = ["go", "see", "understand", "a", "cry", "forget", "walk", "bring", "swim", "keep"]
 
@@ -74,6 +75,9 @@ def test_matches_and_log_probabilities_equal_a_plain_loop(setting, fast, memory)
         scorer = Scorer(model, questions, fast=fast)
         assert np.array_equal(scorer.screen(edits)[0], expected)
         assert np.array_equal(scorer.screen(edits, 7)[0], expected[:, :7])
+        assert np.array_equal(scorer.screen(edits, 9, start=3)[0], expected[:, 3:9])
+        part = scorer.replies(edits, whole_words=False, start=3, stop=9)
+        assert [[reply.right for reply in row] for row in part] == expected[:, 3:9].tolist()
         replies = scorer.replies(edits, whole_words=True)
         assert [[reply.right for reply in row] for row in replies] == expected.tolist()
         for edit, row, said in zip(edits, replies, texts, strict=True):
@@ -84,6 +88,19 @@ def test_matches_and_log_probabilities_equal_a_plain_loop(setting, fast, memory)
                 ]
                 assert reply.log_prob == pytest.approx(np.logaddexp.reduce(sums), abs=1e-3)
                 assert reply.said and text.startswith(reply.said)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_item_scorer_matches_pairs_as_the_plain_loop_does(setting, fast):
+    module, questions, edits, texts, expected = setting
+    items = [Item(word, each.answers) for word, each in zip(WORDS, questions, strict=True)]
+    prompting = Prompting(template=" {input} -> {output}\n")
+    scorer = ItemScorer(tiny.wrap(module), items, prompting, fast=fast)
+    for whole_words in (True, False):
+        scores = scorer.scores(edits, whole_words=whole_words)
+        assert [each.values for each in scores] == expected.tolist()
+        for each, row in zip(scores, texts, strict=True):
+            assert all(map(str.startswith, row, each.texts["said"]))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -8,33 +8,40 @@ difference.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from nnassay.lm._engine import Engine, Row
-from nnassay.lm._fast import TOKENS_A_PASS, FastEngine
-from nnassay.lm._matching import Status, has_ended, status
-from nnassay.lm._model import LanguageModel
-from nnassay.lm._plain import PlainEngine
-from nnassay.lm._question import Question
-from nnassay.lm._text import Tokens
-
-_TOKENS_TO_END_A_WORD = 3
+from nnassay.lm._engines import Edit, Engine, FastEngine, PlainEngine, Row
+from nnassay.lm._matching import Matcher, Status, agreed
+from nnassay.lm._model import TOKENS_A_PASS, LanguageModel
+from nnassay.lm._text import Question, Tokens
 
 
-class Decoder:
+@dataclass(frozen=True)
+class Reply:
+    """`log_prob` is summed over an answer's tokens, and pools all right answers."""
+
+    right: bool
+    log_prob: float
+    said: str
+
+
+class Decoder(Matcher):
     """An engine for some questions, and what is known of each continuation of them."""
 
     def __init__(self, model: LanguageModel, questions: Sequence[Question], *, fast: bool) -> None:
-        self.model, self.questions = model, questions
+        super().__init__(model.codec, model.context, questions)
+        self.model = model
         prompts = [question.prompt for question in questions]
         self._engine: Engine = (
             FastEngine(model, prompts, [question.spellings[0] for question in questions])
             if fast
             else PlainEngine(model, prompts)
         )
-        self._texts: dict[Tokens, str] = {}
-        self._statuses: dict[tuple[int, Tokens], Status] = {}
 
     def logits(
         self, rows: Sequence[Row], tokens: Tensor | None = None
@@ -50,6 +57,36 @@ class Decoder:
                 features = self._engine.features([rows[i] for i in batch])
                 logits = self._engine.logits(features.flatten(0, 1), tokens)
                 yield batch, logits.unflatten(0, features.shape[:2])
+
+    def replies(
+        self, edits: Sequence[Edit | None], questions: range, *, whole_words: bool
+    ) -> list[Reply]:
+        """Each edit's reply to each of these questions, edit by edit, through the full head."""
+        cases = [Row(q, (), edit) for edit, q in product(edits, questions)]
+        # Answers that differ only in their last token share a row.
+        endings = defaultdict(list)
+        for c, case in enumerate(cases):
+            for tokens in self.questions[case.prompt].spellings:
+                endings[c, tokens[:-1]].append(tokens[-1])
+        keys = list(endings)
+        log_probs = np.full(len(cases), -np.inf)
+        said: list[Tokens] = [()] * len(cases)
+        for batch, logits in self.logits([cases[c]._replace(draft=draft) for c, draft in keys]):
+            for i, guess in zip(batch, logits.argmax(dim=2).tolist(), strict=True):
+                c, draft = keys[i]
+                said[c] = max(said[c], agreed(draft, guess), key=len)
+            answers = [(k, i, end) for k, i in enumerate(batch) for end in endings[keys[i]]]
+            rows = torch.tensor([[k] for k, _, _ in answers])
+            ids = torch.tensor([(*keys[i][1], end) for _, i, end in answers])
+            picked = logits[rows, torch.arange(ids.shape[1]), ids]
+            sums = (picked - logits.logsumexp(dim=2)[rows[:, 0]]).sum(dim=1)
+            with np.errstate(invalid="ignore"):
+                np.logaddexp.at(log_probs, [keys[i][0] for _, i, _ in answers], sums.tolist())
+        said = self.finish(cases, said, whole_words=whole_words)
+        return [
+            Reply(self.status(case.prompt, tokens) == Status.RIGHT, log_prob, self.text(tokens))
+            for case, tokens, log_prob in zip(cases, said, log_probs.tolist(), strict=True)
+        ]
 
     def finish(
         self,
@@ -70,7 +107,7 @@ class Decoder:
         undecided = (Status.OPEN, Status.SPELLED) if shortlist is None else (Status.OPEN,)
         going = list(range(len(rows)))
         while going := [
-            i for i in going if self._goes_on(rows[i].prompt, said[i], undecided, whole_words)
+            i for i in going if self.goes_on(rows[i].prompt, said[i], undecided, whole_words)
         ]:
             current = []
             for i in going:
@@ -108,45 +145,6 @@ class Decoder:
         """What was said, continued by an answer that starts that way if there is one."""
         spellings = self.questions[question].spellings
         return next((tokens for tokens in spellings if tokens[: len(said)] == said), said)
-
-    def status(self, question: int, said: Tokens) -> Status:
-        """The first token that makes a reply right or wrong decides it."""
-        if (question, said) not in self._statuses:
-            found = self.status(question, said[:-1]) if said else Status.OPEN
-            if found in (Status.OPEN, Status.SPELLED):
-                asked = self.questions[question]
-                found = status(self.text(said), asked.answers)
-                # A bare space starts a number, unless the tokenizer writes an answer with one.
-                if len(said) == 1 and not self.text(said).strip(" "):
-                    spaced = any(tokens[0] == said[0] for tokens in asked.spellings)
-                    found = found if spaced else Status.WRONG
-            self._statuses[question, said] = found
-        return self._statuses[question, said]
-
-    def text(self, said: Tokens) -> str:
-        if said not in self._texts:
-            self._texts[said] = self.model.codec.text(said)
-        return self._texts[said]
-
-    def _goes_on(
-        self, question: int, said: Tokens, undecided: Sequence[Status], whole_words: bool
-    ) -> bool:
-        asked = self.questions[question]
-        # Every token of a right reply, but for a few blanks, adds a byte of the answer.
-        longest = max(len(answer.encode()) for answer in asked.answers) + 4
-        if len(said) > min(longest, self.model.context - len(asked.prompt)):
-            return False
-        found = self.status(question, said)
-        if found != Status.WRONG or not whole_words:
-            return found in undecided
-        recently_open = self.status(question, said[:-_TOKENS_TO_END_A_WORD]) != Status.WRONG
-        return recently_open and not has_ended(self.text(said))
-
-
-def agreed(draft: Tokens, guess: Sequence[int]) -> Tokens:
-    """The model's choices, for as long as the draft fed it its own words."""
-    end = next((i for i, token in enumerate(draft) if token != guess[i]), len(draft))
-    return tuple(guess[: end + 1])
 
 
 def _kinds(rows: Sequence[Row]) -> list[tuple[int, int]]:

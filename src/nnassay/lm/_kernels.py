@@ -5,7 +5,7 @@ GELU that transformers writes as eight operations runs in place.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,8 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.activations import NewGELUActivation
-
-from nnassay.lm._stand_ins import swapped
 
 # Below this width, intercepting every operation costs more than it saves.
 _MIN_WIDTH = 256
@@ -28,7 +26,7 @@ _PROCESSOR = (
 # With the transposed weight of an addmm, oneDNN takes up to twice MKL's time. It wins only on
 # AMD's AVX-512, where MKL is slow.
 _ADDMM_TOO = _CAPABILITY == "AVX512" and any(name in _PROCESSOR for name in ("AMD", "EPYC"))
-_LINEARS = (nn.functional.linear, *[torch.addmm] * _ADDMM_TOO)
+_LINEARS = (nn.functional.linear, torch.addmm) if _ADDMM_TOO else (nn.functional.linear,)
 
 
 @contextmanager
@@ -50,6 +48,17 @@ def quick_kernels(
                     stack.enter_context(swapped(parent, dict.fromkeys(names, _Gelu())))
             stack.enter_context(_OneDnn())
         yield
+
+
+@contextmanager
+def swapped(parent: nn.Module, parts: Mapping[str, nn.Module]) -> Iterator[None]:
+    """Puts other modules under these names, until the block ends."""
+    originals = {name: parent._modules[name] for name in parts}
+    try:
+        parent._modules.update(parts)
+        yield
+    finally:
+        parent._modules.update(originals)
 
 
 class _Gelu(nn.Module):

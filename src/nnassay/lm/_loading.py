@@ -1,21 +1,23 @@
 """Loads a causal language model from the hub or a folder, or takes the user's own."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.utils import cached_file
 
 from nnassay._errors import InputError, first_line, missing_extra
 from nnassay._seeds import digest
-from nnassay.lm._model import LanguageModel
+from nnassay.lm._model import LanguageModel, free_memory, is_out_of_memory
 from nnassay.lm._text import Codec
 from nnassay.runs import folder_here
 from nnassay.sites import check_placed, dtype_name, place_of, unwrap, usable_device, weights_hash
@@ -24,6 +26,26 @@ ModelSource = str | os.PathLike[str] | tuple[torch.nn.Module, Any]
 
 # Settings that say where a model came from, or how it generates, and not what it computes.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "use_cache"}
+_NAME = re.compile(r"(?P<base>(?:[A-Za-z]:[\\/])?[^@:]+)(?:@(?P<revision>[^:]+))?(?::(?P<sub>.+))?")
+_NO_PICKLES = "It needs safetensors weights; pickles are refused."
+
+
+class _Address(NamedTuple):
+    """Where a named model's files are: in a folder, or on the hub at one commit."""
+
+    base: str
+    commit: str | None = None
+    subfolder: str = ""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For any `from_pretrained`.
+
+        Asked for `main`, transformers would have the hub convert a pickle. A commit prevents that.
+        """
+        place = {"revision": self.commit, "subfolder": self.subfolder} if self.commit else {}
+        name = self.base if self.commit else folder_here(self.base)
+        return {"pretrained_model_name_or_path": name, "trust_remote_code": False} | place
 
 
 @dataclass(eq=False)
@@ -33,6 +55,7 @@ class Source:
     Attributes:
         device: One device; or `auto`, to fill the GPUs, then memory, and leave the rest on disk.
         given: The user's own module, if the model came as one.
+        wrapper: What it came in, if that adds to its forward pass, as a `PeftModel` may.
     """
 
     name: str
@@ -41,6 +64,8 @@ class Source:
     device: str
     dtype: str
     given: torch.nn.Module | None = None
+    wrapper: torch.nn.Module | None = None
+    address: _Address | None = None
 
     @cached_property
     def codec(self) -> Codec:
@@ -64,9 +89,10 @@ class Source:
     def load(self, memory: int) -> LanguageModel:
         """The model, which takes about `memory` bytes for a batch."""
         module = self._read_weights() if self.given is None else self.given
-        return LanguageModel(
-            self.name, module, self.codec, (self.depth, self.width, self.context), memory
-        )
+        shape = self.depth, self.width, self.context
+        model = LanguageModel(self.name, module, self.codec, shape, memory)
+        model.outer = module if self.wrapper is None else self.wrapper
+        return model
 
     def hashes(self, model: LanguageModel) -> dict[str, str]:
         """What tells this model from another under the same name."""
@@ -74,23 +100,26 @@ class Source:
 
     @property
     def identity(self) -> dict[str, str]:
-        """The hashes of all but the weights."""
+        """The hashes of all but the weights, and the commit of a model from the hub."""
         config = {k: str(v) for k, v in self.config.to_diff_dict().items() if k not in _INCIDENTAL}
+        commit = self.address and self.address.commit
         return {
             "architecture": digest(config),
             "tokenizer": digest(self.tokenizer.get_vocab(), self.codec.start),
-        }
+        } | ({"commit": commit} if commit else {})
 
     def _read_weights(self) -> torch.nn.Module:
-        with _explained(
-            self.name, "the weights", "It needs safetensors weights; pickles are refused."
-        ):
-            module, info = transformers.AutoModelForCausalLM.from_pretrained(
-                folder_here(self.name),
+        assert self.address is not None
+        # A model that was let go of just before may still hold its memory.
+        free_memory()
+        arguments = self.address.arguments
+        with _explained(self.name, "the weights", _NO_PICKLES):
+            loader = _loader(transformers.AutoConfig.from_pretrained(**arguments))
+            module, info = loader.from_pretrained(
+                **arguments,
                 dtype=getattr(torch, self.dtype),
                 device_map="auto" if self.device == "auto" else None,
                 use_safetensors=True,
-                trust_remote_code=False,
                 output_loading_info=True,
             )
         if missing := sorted(info["missing_keys"]):
@@ -98,7 +127,8 @@ class Source:
                 f"The checkpoint {self.name} lacks {len(missing)} of the language model's weights "
                 f"(such as {missing[0]}), which would be random. Use a causal LM's checkpoint."
             )
-        return module if self.device == "auto" else module.to(self.device)
+        with _explained(self.name, "the weights", "Use another device."):
+            return module if self.device == "auto" else module.to(self.device)
 
 
 def source_of(model: ModelSource, role: str, device: str | None, dtype: str | None) -> Source:
@@ -119,15 +149,20 @@ def source_of(model: ModelSource, role: str, device: str | None, dtype: str | No
         raise InputError(f"The {role}'s model must be a transformers causal language model.")
     name = module.config.name_or_path or role
     _check_causal(name, module.config)
-    if getattr(getattr(model[0], "active_peft_config", None), "is_prompt_learning", False):
+    # `torch.compile` and `DataParallel` change no result, and a compiled graph runs no hooks.
+    wrapper = next((m for m in model[0].modules() if hasattr(type(m), "get_base_model")), None)
+    if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
         raise InputError(
             f"The {role} has a prompt-learning adapter, which moves its positions. Use LoRA."
         )
     check_placed(module, role, device, dtype)
     at, kind = place_of(module)
-    return Source(
-        name, module.config.get_text_config(), model[1], str(at), dtype_name(kind), module
+    # A vision-language model comes with a processor, which holds the tokenizer.
+    tokenizer = (
+        model[1].tokenizer if isinstance(model[1], transformers.ProcessorMixin) else model[1]
     )
+    config = module.config.get_text_config()
+    return Source(name, config, tokenizer, str(at), dtype_name(kind), module, wrapper)
 
 
 @contextmanager
@@ -157,27 +192,82 @@ def _usable(device: str | None) -> str:
 
 def _named(name: str, device: str, dtype: str) -> Source:
     name = str(Path(name).expanduser()) if name.startswith("~/") else name
-    here = folder_here(name)
-    folder = Path(here)
-    if folder.is_dir():
-        name = os.path.normpath(name)
-        if not (folder / "config.json").is_file():
-            raise InputError(
-                f"The folder {name} has no config.json. Give one that save_pretrained wrote."
-            )
-    elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise InputError(
-            f"No model folder {name}. Give a folder, or a hub name like 'owner/model'."
-        )
+    address = _address_of(name)
+    name = name if address.commit else address.base
+    arguments = address.arguments
     with _explained(name, "the model", "Check its name on the hub, your access, or the path."):
-        config = transformers.AutoConfig.from_pretrained(here, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(**arguments)
     _check_causal(name, config)
+    _refuse_pickles(name, address, config)
     fix = "Save the tokenizer beside the model, with tokenizer.save_pretrained."
     with _explained(name, "the tokenizer", fix):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(here, trust_remote_code=False)
+        tokenizer = _tokenizer(address)
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{name} has no tokenizer files. {fix}")
-    return Source(name, config.get_text_config(), tokenizer, device, dtype)
+    return Source(name, config.get_text_config(), tokenizer, device, dtype, address=address)
+
+
+def _address_of(name: str) -> _Address:
+    """From `FOLDER[:SUBFOLDER]` or `OWNER/MODEL[@REVISION][:SUBFOLDER]`."""
+    parts = _NAME.fullmatch(name)
+    base, revision, subfolder = name, None, ""
+    if parts and not Path(folder_here(name)).exists():
+        base, revision, subfolder = parts["base"], parts["revision"], parts["sub"] or ""
+    if Path(folder_here(base)).is_dir():
+        if revision:
+            raise InputError(f"{base} is a folder, and only a hub name takes @{revision}. Drop it.")
+        folder = os.path.normpath(Path(base, subfolder))
+        if not Path(folder_here(folder), "config.json").is_file():
+            raise InputError(
+                f"The folder {folder} has no config.json. Give one that save_pretrained wrote."
+            )
+        return _Address(folder)
+    if Path(base).exists() or base.startswith((".", "/", "~")) or base.count("/") > 1:
+        raise InputError(
+            f"No model folder {name}. Give a folder, or a hub name like 'owner/model' or "
+            "'owner/model@revision:subfolder'."
+        )
+    subfolder = subfolder.strip("/")
+    with _explained(name, "the model", "Check its name on the hub, your access, or the path."):
+        path = cached_file(base, "config.json", revision=revision, subfolder=subfolder)
+        # The hub's cache keeps a commit's files in snapshots/COMMIT.
+        commit = Path(path).parents[len(Path(subfolder).parts)].name
+    return _Address(base, commit, subfolder)
+
+
+def _refuse_pickles(name: str, address: _Address, config: Any) -> None:
+    """Two ways in which transformers would read one even when asked for safetensors."""
+    named = getattr(config, "transformers_weights", None) or ".safetensors"
+    folder = Path(folder_here(address.base))
+    adapter = (folder / "adapter_config.json").is_file()
+    if ".safetensors" not in named or (
+        adapter and not (folder / "adapter_model.safetensors").is_file()
+    ):
+        raise InputError(f"{name} keeps weights in a pickle. {_NO_PICKLES}")
+
+
+def _tokenizer(address: _Address) -> Any:
+    """A checkpoint in a subfolder often shares the tokenizer at the top of its repository."""
+    arguments = address.arguments
+    if address.subfolder and not cached_file(
+        address.base,
+        "tokenizer_config.json",
+        revision=address.commit,
+        subfolder=address.subfolder,
+        _raise_exceptions_for_missing_entries=False,
+    ):
+        arguments["subfolder"] = ""
+    return transformers.AutoTokenizer.from_pretrained(**arguments)
+
+
+def _loader(config: Any) -> Any:
+    """A vision-language model without a class for its text side loads whole, and is given text."""
+    whole = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and _sees_images(config)
+    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
+
+
+def _sees_images(config: Any) -> bool:
+    return config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 @contextmanager
@@ -186,6 +276,8 @@ def _explained(name: str, what: str, fix: str) -> Iterator[None]:
         with _quiet_transformers():
             yield
     except Exception as error:  # the hub, the tokenizers and safetensors share no base class
+        if is_out_of_memory(error):
+            fix = "Use a smaller dtype, or the device auto."
         raise InputError(f"Cannot load {what} '{name}': {first_line(error)}. {fix}") from error
 
 
@@ -198,7 +290,7 @@ def _check_causal(name: str, config: Any) -> None:
     ):
         fault = "an encoder-only model"
     elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
-        kind in modeling_auto.MODEL_MAPPING_NAMES
+        kind in modeling_auto.MODEL_MAPPING_NAMES and not _sees_images(config)
     ):
         fault = "not a language model that generates text"
     else:

@@ -1,8 +1,12 @@
 """A loaded language model, with its chain of blocks found by shape and not by architecture."""
 
+import gc
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from functools import partial
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +14,21 @@ from torch import Tensor, nn
 from nnassay._errors import InputError
 from nnassay.lm._kernels import quick_kernels
 from nnassay.lm._text import Codec, Tokens
+from nnassay.models import evaluating
 from nnassay.sites import edit, place_of, preserved
+
+Texts = Sequence[tuple[Tokens, Sequence[int]]]
+"""Token ids, each with the positions to take a row at."""
+
+TOKENS_A_PASS = 32
+"""Reading the weights once costs about as much as computing this many tokens."""
 
 # A larger batch is no quicker on a CPU, and needs more padding and more memory.
 _MOST_TOKENS_ON_CPU = 640
+_MOST_HALVINGS = 10
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+
+_Found = TypeVar("_Found")
 
 
 class _Enough(Exception):
@@ -26,6 +41,8 @@ class LanguageModel:
     Attributes:
         memory: About how many bytes one batch may take, beside the weights.
         outer: What `plain_logits` calls: the module, or a wrapper that adds to its forward pass.
+        sites: Each block's path.
+        stops: The tokens that end a generated text.
     """
 
     def __init__(
@@ -36,6 +53,12 @@ class LanguageModel:
         self.outer: nn.Module = module
         self.device = place_of(module)[0]
         self.dtype: torch.dtype = module.dtype
+        self.arguments = set(inspect.signature(module.forward).parameters)
+        self.cache_argument = "cache" if "cache" in self.arguments else "past_key_values"
+        ends = getattr(getattr(module, "generation_config", None), "eos_token_id", None)
+        ends = ends if isinstance(ends, list) else [ends]
+        self.stops: set[int] = {codec.start, codec.tokenizer.eos_token_id, *ends} - {None}
+        self._halvings = 0
         if module.get_output_embeddings() is None:
             raise InputError(
                 f"{name} is a {type(module).__name__}, which has no language-model head. "
@@ -51,13 +74,50 @@ class LanguageModel:
                 f"{name} has no ModuleList of its {self.depth} blocks, so it has no layers to "
                 "work with. Use a model whose blocks form one chain."
             )
-        path, self.blocks = max(chains, key=lambda c: sum(p.numel() for p in c[1].parameters()))
+        # A vision tower may have as many blocks as the text side, and more weights.
+        text_side = set(module.get_decoder().modules())
+        path, self.blocks = max(
+            chains, key=lambda c: (c[1] in text_side, sum(p.numel() for p in c[1].parameters()))
+        )
         self.sites = [f"{path}.{layer}" for layer in range(self.depth)]
+
+    @property
+    def virtual_tokens(self) -> int:
+        """How many positions a prompt-learning adapter puts in front of each sequence."""
+        adapter = getattr(self.outer, "active_peft_config", None)
+        return getattr(adapter, "num_virtual_tokens", None) or 0
+
+    def within_memory(
+        self, run: Callable[[], _Found], release: Callable[[], None] = lambda: None
+    ) -> _Found:
+        """Calls `run`, and again with half the batch each time that it runs out of memory.
+
+        Args:
+            release: Drops what the caller has cached.
+        """
+        while True:
+            try:
+                return run()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Only here has the traceback let go of the failed pass's tensors.
+            release()
+            free_memory()
+            if self._halvings == _MOST_HALVINGS:
+                raise InputError(
+                    f"{self.name} runs out of memory on {self.device}, even one sequence at a "
+                    "time. Use a smaller dtype, shorter items, or the device auto."
+                )
+            self._halvings += 1
+            self.memory //= 2
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Evaluation mode without gradients, undone afterwards."""
         with preserved(self.module), torch.no_grad(), ExitStack() as stack:
+            if self.outer is not self.module:
+                stack.enter_context(evaluating(self.outer))
             self.module.eval()
             # An argument to the outer model does not reach the inner one, which reads its config.
             for config in (getattr(each, "config", None) for each in self.module.modules()):
@@ -78,7 +138,7 @@ class LanguageModel:
         working = tokens * (24 * self.width + 32 * tokens) * 4
         size = self.memory // (working + extra)
         if self.device.type == "cpu":
-            size = min(size, _MOST_TOKENS_ON_CPU // tokens)
+            size = min(size, (_MOST_TOKENS_ON_CPU >> self._halvings) // tokens)
         return max(1, size)
 
     def batches(self, lengths: Sequence[int], extra: int = 0) -> Iterator[list[int]]:
@@ -119,3 +179,78 @@ class LanguageModel:
         with suppress(_Enough), self.editing({last: stop}):
             self.run(**inputs)
         return final.pop()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The allocators of the CPU and of MPS raise a plain `RuntimeError`."""
+    known = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return known or any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def free_memory() -> None:
+    """Hands back what models and tensors that are no longer used still hold, on any device."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+
+
+def states_at(model: LanguageModel, texts: Texts) -> Tensor:
+    """Float32 states on the CPU, as [layer, row, width], with a row for each position given."""
+
+    def run() -> Tensor:
+        count = sum(len(positions) for _, positions in texts)
+        states = torch.empty(model.depth, count, model.width)
+        for batch, rows in batched(model, texts):
+            taken = batch_states(model, [texts[i] for i in batch], wrapped=True, use_cache=False)
+            states[:, rows] = taken.float().cpu()
+        return states
+
+    return model.within_memory(run)
+
+
+def batched(
+    model: LanguageModel, texts: Texts, before: int = 0
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Each batch's texts, and where its rows belong among those of all the texts.
+
+    Args:
+        before: The tokens that precede each text, whose keys and values take memory too.
+    """
+    starts = [0, *accumulate(len(positions) for _, positions in texts)]
+    kept = 16 * before * model.depth * model.width
+    for batch in model.batches([len(ids) for ids, _ in texts], extra=kept):
+        yield batch, [row for i in batch for row in range(starts[i], starts[i + 1])]
+
+
+def batch_states(
+    model: LanguageModel, texts: Texts, *, wrapped: bool = False, **inputs: Any
+) -> Tensor:
+    """[layer, row, width] from one forward pass, through any wrapper if `wrapped`."""
+    sequences = [ids for ids, _ in texts]
+    where = [(i, position) for i, (_, positions) in enumerate(texts) for position in positions]
+    rows, columns = torch.tensor(where, dtype=torch.long).reshape(-1, 2).T
+    ids = model.pad(sequences)
+    taken = torch.empty(
+        model.depth, len(where), model.width, dtype=model.dtype, device=model.device
+    )
+
+    def keep(layer: int, hidden: Tensor) -> Tensor:
+        if hidden.ndim != 3 or (len(hidden), hidden.shape[2]) != (len(sequences), model.width):
+            raise InputError(
+                f"The blocks of {model.name} put out {tuple(hidden.shape)}, and not one residual "
+                "stream of [batch, token, width]. Use a model that has one."
+            )
+        # An adapter may put tokens of its own in front.
+        taken[layer] = hidden[:, -ids.shape[1] :][rows, columns]
+        return hidden
+
+    with model.editing({layer: partial(keep, layer) for layer in range(model.depth)}):
+        if wrapped and model.outer is not model.module:
+            # PEFT leaves its hooks behind if a pass is ended early.
+            short = {"logits_to_keep": 1} if "logits_to_keep" in model.arguments else {}
+            model.outer(input_ids=ids, **short, **inputs)
+        else:
+            model.run_blocks(model.depth - 1, input_ids=ids, **inputs)
+    return taken

@@ -1,22 +1,23 @@
-"""Decides, by comparing logits, whether the fast path may serve a model."""
+"""Decides, by comparing logits with the model's own forward pass, whether a fast path may serve."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nnassay._errors import first_line
-from nnassay.lm._engine import Edit, Engine, Row
-from nnassay.lm._fast import FastEngine
-from nnassay.lm._model import LanguageModel
-from nnassay.lm._plain import PlainEngine
-from nnassay.lm._states import states_at
+from nnassay.lm._engines import Edit, Engine, FastEngine, PlainEngine, Row
+from nnassay.lm._model import LanguageModel, is_out_of_memory, states_at
+from nnassay.lm._stand_ins import OTHER_STATE
 from nnassay.lm._text import Tokens
 from nnassay.sites import dtype_name
 
 TOLERANCES = {"float64": 1e-4, "float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
-"""The RMS error allowed in a position's centred logits, as a share of their spread."""
+"""The RMS error always allowed in a position's centred logits, as a share of their spread."""
+
+_TIMES_NOISE = 4
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class Preflight:
         no_op_error: How far edits that change nothing moved the logits, in the engine chosen,
             from those of the untouched model on each prompt alone.
         obstacle: Why the fast path cannot serve the model; None if it can.
+        tolerance: The most that `no_op_error` may be, as `tolerance_of` gives it.
     """
 
     no_op_error: float
     obstacle: str | None
+    tolerance: float
 
 
 def preflight(
@@ -42,36 +45,131 @@ def preflight(
     real = [Edit(layer, own[layer].roll(1, 0), i % 2 == 0) for i, layer in enumerate(layers)]
     idle = [Edit(layer, own[layer], True) for layer in layers]
     idle.append(Edit(0, torch.zeros(model.width), False))
+    sequences = [prompt + draft for prompt in prompts]
+    untouched = _alone(model, sequences, len(draft) + 1)
+    plain, fast_errors = PlainEngine(model, prompts), []
 
     def logits(engine: Engine, edit: Edit, tokens: Tensor | None = None, start: int = 0) -> Tensor:
         features = engine.features([Row(i, draft, edit) for i in range(start, len(prompts))])
         return engine.logits(features.flatten(0, 1), tokens)
 
-    engine: Engine = PlainEngine(model, prompts)
+    def no_op_error(engine: Engine) -> float:
+        return max(logit_error(logits(engine, edit), untouched) for edit in idle)
+
+    def fast_error() -> float:
+        expected = [logits(plain, edit) for edit in real]
+        some = torch.arange(0, model.codec.vocabulary, 2, device=model.device)
+        # The first prompt does not expect the draft. Passes with it run every block, and passes
+        # without it skip the lower ones.
+        fast = FastEngine(model, prompts, [(), *[draft] * (len(prompts) - 1)])
+        errors = [
+            logit_error(logits(fast, edit, start=1), wanted[len(draft) + 1 :])
+            for edit, wanted in zip(real, expected, strict=True)
+        ]
+        errors.append(logit_error(logits(fast, real[0], some), expected[0][:, some]))
+        fast_errors.append(no_op_error(fast))
+        return max(*errors, *fast_errors)
+
     obstacle: str | None = "it was switched off"
     if try_fast:
-        expected = [logits(engine, edit) for edit in real]
-        some = torch.arange(0, model.codec.vocabulary, 2, device=model.device)
-        try:
-            # The first prompt does not expect the draft. Passes with it run every block, and
-            # passes without it skip the lower ones.
-            fast = FastEngine(model, prompts, [(), *[draft] * (len(prompts) - 1)])
-            errors = [
-                _error(logits(fast, edit, start=1), wanted[len(draft) + 1 :])
-                for edit, wanted in zip(real, expected, strict=True)
-            ]
-            worst = max(*errors, _error(logits(fast, real[0], some), expected[0][:, some]))
-        except Exception as error:  # an architecture that it does not fit can fail in any way
-            obstacle = f"it raised {type(error).__name__}: {first_line(error)}"
-        else:
-            obstacle = f"its logits were off by {worst:.2g} of their spread"
-            if worst <= TOLERANCES[dtype_name(model.dtype)]:
-                engine, obstacle = fast, None
-    alone = [model.plain_logits(model.pad([prompt + draft]))[0] for prompt in prompts]
-    untouched = torch.cat([each[-len(draft) - 1 :] for each in alone]).float()
-    return Preflight(max(_error(logits(engine, edit), untouched) for edit in idle), obstacle)
+        obstacle = fast_path_obstacle(
+            model, sequences, fast_error, longest=max(map(len, sequences))
+        )
+    error = no_op_error(plain) if obstacle else fast_errors[0]
+    return Preflight(error, obstacle, _tolerance(model, sequences, untouched, len(draft) + 1))
 
 
-def _error(found: Tensor, expected: Tensor) -> float:
+def fast_path_obstacle(
+    model: LanguageModel, probes: Sequence[Tokens], error: Callable[[], float], *, longest: int
+) -> str | None:
+    """Why a fast path cannot serve the model, in words; None if it can.
+
+    Args:
+        error: Runs the fast path on the probes, and returns its `logit_error`.
+        longest: The most tokens that a sequence will have.
+    """
+    if known := _unseen_by_probes(model, longest):
+        return known
+    try:
+        worst = error()
+    except Exception as raised:  # an architecture that it does not fit can fail in any way
+        if is_out_of_memory(raised):
+            raise
+        if str(raised) == OTHER_STATE or _keeps_other_state(model):
+            return OTHER_STATE
+        return f"its forward pass does not take our key-value cache ({first_line(raised)})"
+    # The noise costs passes of its own, so it is measured only where it decides.
+    if worst <= _rounding(model) or worst <= tolerance_of(model, probes):
+        return None
+    wrapper = (
+        "" if model.outer is model.module else f" from those of the {type(model.outer).__name__}"
+    )
+    return f"its logits were off by {worst:.2g} of their spread{wrapper}"
+
+
+def tolerance_of(model: LanguageModel, prompts: Sequence[Tokens]) -> float:
+    """The `logit_error` that rounding explains for this model, as it now runs.
+
+    That is its dtype's (or that of autocast or TF32), or four times the difference between the
+    prompts alone and in one batch, which quantized activations and experts' routing raise.
+    """
+    steps = min(3, *map(len, prompts))
+    with model.running():
+        return _tolerance(model, prompts, _alone(model, prompts, steps), steps)
+
+
+def logit_error(found: Tensor, expected: Tensor) -> float:
+    """The largest RMS error in a row's centred logits, as a share of their spread."""
     error = (found - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-12)
     return float(error.nan_to_num(nan=torch.inf).max())
+
+
+def _tolerance(
+    model: LanguageModel, sequences: Sequence[Tokens], alone: Tensor, steps: int
+) -> float:
+    rounding = _rounding(model)
+    rows = [*sequences, sequences[0]] if len(sequences) == 1 else sequences
+    batched = zip(sequences, model.plain_logits(model.pad(rows)), strict=False)
+    together = torch.cat([each[len(ids) - steps : len(ids)] for ids, each in batched]).float()
+    allowed = _TIMES_NOISE * logit_error(together, alone)
+    # A model that differs from itself in the same shape is random, which excuses nothing.
+    if allowed <= rounding or logit_error(_alone(model, sequences, steps), alone) > rounding:
+        return rounding
+    return min(allowed, max(TOLERANCES.values()))
+
+
+def _alone(model: LanguageModel, sequences: Sequence[Tokens], steps: int) -> Tensor:
+    return torch.cat([model.plain_logits(model.pad([s]))[0, -steps:].float() for s in sequences])
+
+
+def _rounding(model: LanguageModel) -> float:
+    """The tolerance of the coarsest format that the model's products are computed in."""
+    device = model.device.type
+    kinds = [dtype_name(model.dtype)]
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        kinds.append(dtype_name(torch.get_autocast_dtype(device)))
+    backend = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", "")
+    if model.dtype == torch.float32 and precision in ("tf32", "bf16"):
+        # TF32 has the significand of float16.
+        kinds.append("float16" if precision == "tf32" else "bfloat16")
+    return max(TOLERANCES.get(kind, TOLERANCES["bfloat16"]) for kind in kinds)
+
+
+def _unseen_by_probes(model: LanguageModel, longest: int) -> str | None:
+    """What depends on the whole sequence, and only on some sequences."""
+    adapters = getattr(model.outer, "peft_config", {}).values()
+    if model.virtual_tokens or any(getattr(a, "alora_invocation_tokens", None) for a in adapters):
+        return "this kind of adapter works on the whole sequence"
+    config = model.module.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    short = rope.get("original_max_position_embeddings", longest)
+    if rope.get("rope_type") == "longrope" and longest > short:
+        return f"past {short:,} tokens, its positions depend on the sequence's length"
+    return None
+
+
+def _keeps_other_state(model: LanguageModel) -> bool:
+    config = model.module.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    return getattr(model.module, "_is_stateful", False) or not set(kinds or ()) <= _ATTENTION

@@ -5,26 +5,70 @@ is why the fast path has no code for any one architecture.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from nnassay.lm._kernels import swapped
+from nnassay.lm._model import LanguageModel
+
+OTHER_STATE = "some of its blocks keep a state other than their own keys and values"
+
 Prefixes = Mapping[int, Sequence[Tensor]]
 """Each layer's keys and values, as [prompt, head, position, size]."""
 
 
-@contextmanager
-def swapped(parent: nn.Module, parts: Mapping[str, nn.Module]) -> Iterator[None]:
-    """Puts other modules under these names, until the block ends."""
-    originals = {name: parent._modules[name] for name in parts}
-    try:
-        parent._modules.update(parts)
-        yield
-    finally:
-        parent._modules.update(originals)
+class Shortcuts:
+    """Starts a model's forward pass above its lower blocks, or runs its head alone."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self._skipped = [SkippedBlock(block) for block in model.blocks]
+        self._short_head: ShortHead | None = None
+        head = model.module.get_output_embeddings()
+        self._head_path = next(path for path, each in model.module.named_modules() if each is head)
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """A context for a first pass through the real blocks, which shows what they return."""
+        with ExitStack() as stack:
+            for block, skipped in zip(self._model.blocks, self._skipped, strict=True):
+                stack.enter_context(block.register_forward_hook(skipped.learn_form))
+            yield
+
+    @contextmanager
+    def starting_from(self, layer: int, states: Tensor) -> Iterator[None]:
+        """Makes the blocks up to `layer` return `states` at no cost."""
+        skipped = self._skipped[: layer + 1]
+        try:
+            for block in skipped:
+                block.state = states
+            with swapped(self._model.blocks, {str(i): block for i, block in enumerate(skipped)}):
+                yield
+        finally:
+            for block in skipped:
+                block.state = None
+
+    def logits(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Float32 logits from the last block's [n, width] states, over these tokens or over all."""
+        model = self._model
+        head = model.module.get_output_embeddings()
+        # Offloading replaces the head's `forward`, and leaves it no weights to take rows of.
+        plain = type(head) is nn.Linear and not (head._forward_hooks or "forward" in vars(head))
+        with ExitStack() as stack:
+            stack.enter_context(self.starting_from(model.depth - 1, states[:, None]))
+            if tokens is not None and plain:
+                if self._short_head is None or self._short_head.tokens is not tokens:
+                    self._short_head = ShortHead(head, tokens)
+                parent, _, name = self._head_path.rpartition(".")
+                holder = model.module.get_submodule(parent)
+                stack.enter_context(swapped(holder, {name: self._short_head}))
+            ids = torch.full((len(states), 1), model.codec.start, device=model.device)
+            logits = model.run(input_ids=ids, use_cache=False).logits[:, 0]
+        return (logits if tokens is None or plain else logits[:, tokens]).float()
 
 
 class SkippedBlock(nn.Module):
@@ -61,32 +105,12 @@ class ShortHead(nn.Module):
         return nn.functional.linear(hidden, self.weight, self.bias)
 
 
-class PrefixCache(DynamicCache):  # type: ignore[misc]
-    """Serves each row its prompt's keys and values, one layer at a time, and stores nothing.
+class FixedCache(DynamicCache):  # type: ignore[misc]
+    """A key-value cache for one pass, whose rows all have `length` places before them."""
 
-    Args:
-        prompts: Each row's prompt.
-    """
-
-    def __init__(self, prefixes: Prefixes, prompts: Tensor) -> None:
+    def __init__(self, length: int) -> None:
         super().__init__()
-        self._prefixes, self._prompts = prefixes, prompts
-        self._length = next((keys.shape[2] for keys, _ in prefixes.values()), 0)
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, ...]:
-        # Padding the few prompts first lets one gather make the batch's whole tensor.
-        joined = []
-        for old, new in zip(self._prefixes[layer_idx], (keys, values), strict=True):
-            room = (0, 0, 0, new.shape[2])
-            if len(old) < len(new):
-                whole = nn.functional.pad(old, room).index_select(0, self._prompts)
-                whole[:, :, self._length :] = new
-            else:
-                whole = torch.cat([old.index_select(0, self._prompts), new], dim=2)
-            joined.append(whole)
-        return tuple(joined)
+        self._length = length
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._length
@@ -96,6 +120,33 @@ class PrefixCache(DynamicCache):  # type: ignore[misc]
 
     def get_mask_sizes(self, query: int | Tensor, layer_idx: int = 0) -> tuple[int, int]:
         return self._length + (query if isinstance(query, int) else len(query)), 0
+
+
+class PrefixCache(FixedCache):
+    """Serves each row its prompt's keys and values, one layer at a time, and stores nothing.
+
+    Args:
+        prompts: Each row's prompt.
+    """
+
+    def __init__(self, prefixes: Prefixes, prompts: Tensor) -> None:
+        super().__init__(next((keys.shape[2] for keys, _ in prefixes.values()), 0))
+        self._prefixes, self._prompts = prefixes, prompts
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, ...]:
+        # Padding the few prompts first lets one gather make the batch's whole tensor.
+        joined, prompts = [], self._prompts.to(keys.device)
+        for old, new in zip(self._prefixes[layer_idx], (keys, values), strict=True):
+            room = (0, 0, 0, new.shape[2])
+            if len(old) < len(new):
+                whole = nn.functional.pad(old, room).index_select(0, prompts)
+                whole[:, :, self._length :] = new
+            else:
+                whole = torch.cat([old.index_select(0, prompts), new], dim=2)
+            joined.append(whole)
+        return tuple(joined)
 
 
 class PrefixRecorder(PrefixCache):

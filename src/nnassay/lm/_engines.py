@@ -1,35 +1,106 @@
-"""The fast path: of each row, only the edited token and its draft, above the edited layer.
+"""Two ways to run prompts with a vector put at their last token: plain hooks, and the fast path.
 
 An edit at a prompt's last position changes nothing before that position and nothing below its
-layer. So the keys and values before it, and the unedited states from it on, are computed once.
+layer. So the fast path computes the keys and values before it, and the unedited states from it
+on, once, and then runs only the edited token and its draft, above the edited layer.
 """
 
-import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from nnassay.lm._engine import Row, changes
-from nnassay.lm._model import LanguageModel
-from nnassay.lm._stand_ins import (
-    PrefixCache,
-    Prefixes,
-    PrefixRecorder,
-    ShortHead,
-    SkippedBlock,
-    swapped,
-)
-from nnassay.lm._states import Texts, batch_states, batched
-from nnassay.lm._text import Tokens
-
-TOKENS_A_PASS = 32
-"""Reading the weights once costs about as much as computing this many tokens."""
+from nnassay.lm._model import TOKENS_A_PASS, LanguageModel, Texts, batch_states, batched
+from nnassay.lm._stand_ins import OTHER_STATE, PrefixCache, Prefixes, PrefixRecorder, Shortcuts
+from nnassay.lm._text import Tokens, common_length
 
 _SHORTEST_OPENING = 3
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`state <- vector` or `state <- state + vector`, at one block's output.
+
+    Attributes:
+        vector: [width], or [prompt, width] to give each prompt its own.
+    """
+
+    layer: int
+    vector: Tensor
+    replace: bool
+
+
+class Row(NamedTuple):
+    """A prompt, by its index, followed by draft tokens, under an edit or none.
+
+    A start token in the draft is padding: the results from there on mean nothing.
+    """
+
+    prompt: int
+    draft: Tokens
+    edit: Edit | None
+
+
+class Engine(Protocol):
+    """The rows of one call have drafts of one length."""
+
+    def batch_size(self, draft_length: int) -> int:
+        """How many rows one call may take."""
+
+    def features(self, rows: Sequence[Row]) -> Tensor:
+        """[row, 1 + draft length, any]: what `logits` needs, from the prompt's last token on."""
+
+    def logits(self, features: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Float32 logits from [n, any] features, over these tokens or over all."""
+
+
+def changes(rows: Sequence[Row], positions: Tensor) -> dict[int, Callable[[Tensor], Tensor]]:
+    """For each edited layer, what applies its rows' edits in place, each at its own position."""
+    by_layer = defaultdict(list)
+    for i, row in enumerate(rows):
+        if row.edit:
+            by_layer[row.edit.layer].append((i, row.edit, row.prompt))
+
+    def change(layer: int, hidden: Tensor) -> Tensor:
+        own = by_layer[layer]
+        index = torch.tensor([i for i, _, _ in own])
+        where = index, positions[index]
+        vectors = [e.vector if e.vector.ndim == 1 else e.vector[prompt] for _, e, prompt in own]
+        new = torch.stack(vectors).to(hidden)
+        replace = torch.tensor([e.replace for _, e, _ in own], device=hidden.device)
+        hidden[where] = torch.where(replace[:, None], new, hidden[where] + new)
+        return hidden
+
+    return {layer: partial(change, layer) for layer in by_layer}
+
+
+class PlainEngine:
+    """The whole sequence through the whole model. Slow, and right for any causal LM."""
+
+    def __init__(self, model: LanguageModel, prompts: Sequence[Tokens]) -> None:
+        self._model, self._prompts = model, prompts
+
+    def batch_size(self, draft_length: int) -> int:
+        tokens = max(map(len, self._prompts)) + draft_length
+        return self._model.batch_size(tokens, extra=8 * tokens * self._model.codec.vocabulary)
+
+    def features(self, rows: Sequence[Row]) -> Tensor:
+        model = self._model
+        batch = torch.arange(len(rows))
+        last = torch.tensor([len(self._prompts[row.prompt]) - 1 for row in rows])
+        ids = model.pad([self._prompts[row.prompt] + row.draft for row in rows])
+        with model.editing(changes(rows, last)):
+            logits = model.plain_logits(ids)
+        return logits[batch[:, None], last[:, None] + torch.arange(len(rows[0].draft) + 1)]
+
+    def logits(self, features: Tensor, tokens: Tensor | None = None) -> Tensor:
+        return (features if tokens is None else features[:, tokens]).float()
 
 
 class FastEngine:
@@ -44,12 +115,7 @@ class FastEngine:
         self, model: LanguageModel, prompts: Sequence[Tokens], expected: Sequence[Tokens]
     ) -> None:
         self._model, self._prompts, self._expected = model, prompts, expected
-        accepted = inspect.signature(model.module.forward).parameters
-        self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
-        self._skipped = [SkippedBlock(block) for block in model.blocks]
-        self._short_head: ShortHead | None = None
-        head = model.module.get_output_embeddings()
-        self._head_path = next(path for path, each in model.module.named_modules() if each is head)
+        self._shortcuts = Shortcuts(model)
         self._lengths = torch.tensor([len(prompt) - 1 for prompt in prompts], device=model.device)
         # Prefixes are aligned on the right, so that a sliding window sees the right tokens.
         longest = int(self._lengths.max())
@@ -59,9 +125,7 @@ class FastEngine:
         shape = (model.depth, self._starts[-1], model.width)
         self._states = torch.empty(shape, dtype=model.dtype, device=model.device)
         self._prefixes: dict[int, list[Tensor]] = {}
-        with ExitStack() as stack:
-            for block, skipped in zip(model.blocks, self._skipped, strict=True):
-                stack.enter_context(block.register_forward_hook(skipped.learn_form))
+        with self._shortcuts.learning():
             self._prefill(columns.clamp(min=0))
 
     def batch_size(self, draft_length: int) -> int:
@@ -81,25 +145,12 @@ class FastEngine:
                 states = edits.pop(layer)(states) if edits else states
                 if layer == top:
                     return states
-                stack.enter_context(self._starting_from(layer, states))
+                stack.enter_context(self._shortcuts.starting_from(layer, states))
             stack.enter_context(model.editing(edits))
             return model.run_blocks(top, **self._tail_inputs(rows))
 
     def logits(self, features: Tensor, tokens: Tensor | None = None) -> Tensor:
-        model = self._model
-        head = model.module.get_output_embeddings()
-        can_shorten = tokens is not None and type(head) is nn.Linear and not head._forward_hooks
-        with ExitStack() as stack:
-            stack.enter_context(self._starting_from(model.depth - 1, features[:, None]))
-            if tokens is not None and can_shorten:
-                if self._short_head is None or self._short_head.tokens is not tokens:
-                    self._short_head = ShortHead(head, tokens)
-                parent, _, name = self._head_path.rpartition(".")
-                holder = model.module.get_submodule(parent)
-                stack.enter_context(swapped(holder, {name: self._short_head}))
-            ids = torch.full((len(features), 1), model.codec.start, device=model.device)
-            logits = model.run(input_ids=ids, use_cache=False).logits[:, 0]
-        return (logits if tokens is None or can_shorten else logits[:, tokens]).float()
+        return self._shortcuts.logits(features, tokens)
 
     def _prefill(self, columns: Tensor) -> None:
         """`columns` holds the position that each place of a right-aligned prefix takes."""
@@ -115,7 +166,8 @@ class FastEngine:
             self._states[:, rows], seen = self._record([texts[i] for i in batch], known)
             for layer, made in seen.items():
                 aligned = [
-                    each.take_along_dim(columns[batch, None, :, None], dim=2) for each in made
+                    each.take_along_dim(columns[batch, None, :, None].to(each.device), dim=2)
+                    for each in made
                 ]
                 if layer not in self._prefixes:
                     self._prefixes[layer] = [a.new_empty(len(texts), *a.shape[1:]) for a in aligned]
@@ -128,7 +180,7 @@ class FastEngine:
         cache = PrefixRecorder(
             known, torch.zeros(len(texts), dtype=torch.long, device=model.device)
         )
-        inputs = {self._cache_argument: cache, "use_cache": True}
+        inputs: dict[str, Any] = {self._model.cache_argument: cache, "use_cache": True}
         if known:
             start = cache.get_seq_length()
             times = torch.arange(start + max(len(ids) for ids, _ in texts), device=model.device)
@@ -136,7 +188,7 @@ class FastEngine:
             inputs |= {"attention_mask": torch.ones_like(times), "position_ids": times[:, start:]}
         states = batch_states(model, texts, **inputs)
         if len(cache.seen) < model.depth:
-            raise NotImplementedError("some blocks keep a state other than keys and values")
+            raise NotImplementedError(OTHER_STATE)
         return states, cache.seen
 
     def _unedited(self, rows: Sequence[Row], strays: list[int], layer: int) -> Tensor:
@@ -167,26 +219,12 @@ class FastEngine:
             "position_ids": self._lengths[prompts, None]
             + torch.arange(ids.shape[1], device=device),
             "use_cache": True,
-            self._cache_argument: PrefixCache(self._prefixes, prompts),
+            self._model.cache_argument: PrefixCache(self._prefixes, prompts),
         }
-
-    @contextmanager
-    def _starting_from(self, layer: int, states: Tensor) -> Iterator[None]:
-        """Makes the blocks up to `layer` return `states` at no cost."""
-        skipped = self._skipped[: layer + 1]
-        try:
-            for block in skipped:
-                block.state = states
-            with swapped(self._model.blocks, {str(i): block for i, block in enumerate(skipped)}):
-                yield
-        finally:
-            for block in skipped:
-                block.state = None
 
 
 def _shared_opening(prompts: Sequence[Tokens]) -> Tokens:
     """What all prompts begin with, such as an instruction, if it is worth a pass of its own."""
-    first, last = min(prompts), max(prompts)
-    most = min(map(len, prompts)) - 1
-    length = next((i for i in range(most) if first[i] != last[i]), most)
+    first = min(prompts)
+    length = min(common_length(first, max(prompts)), min(map(len, prompts)) - 1)
     return first[:length] if len(prompts) > 1 and length >= _SHORTEST_OPENING else ()
