@@ -33,6 +33,7 @@ from nnassay.numerics._distances import (
 from nnassay.numerics._internals import check_torch, pytree
 from nnassay.numerics._modes import Flip, Float64Run, LockStep
 from nnassay.numerics._problem import GradientProblem, autograd_nodes
+from nnassay.numerics._state import converted, undisturbed
 from nnassay.numerics._tape import Edge, Step, Tape, Value
 from nnassay.numerics._trail import Entry, Link, trail
 
@@ -68,6 +69,7 @@ __all__ = [
     "autograd_nodes",
     "blame_of",
     "check_torch",
+    "converted",
     "dense",
     "diagnose",
     "distance",
@@ -81,5 +83,6 @@ __all__ = [
     "small_suspects",
     "spacing",
     "trail",
+    "undisturbed",
     "worst_entry",
 ]

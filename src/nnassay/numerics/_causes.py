@@ -1,6 +1,7 @@
 """Reads the cause of a rounding error off the numbers along its trail."""
 
 import cmath
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -14,6 +15,8 @@ _FLAT = 0.1
 
 
 class Cause(StrEnum):
+    """Why a computed number is wrong."""
+
     ABSORPTION = "absorption"
     CANCELLATION = "cancellation"
     OVERFLOW = "overflow"
@@ -25,13 +28,17 @@ class Cause(StrEnum):
     KINK = "kink"
     WRONG_BACKWARD = "wrong backward"
     DETACHED = "detached path"
+    UNKNOWN = "cause unknown"
 
 
 @dataclass(frozen=True)
 class Blame:
+    """The operation at fault. A `remedy` stands in place of the usual one for its cause."""
+
     operation: str
     source: str
     cause: Cause
+    remedy: str = ""
 
     def __str__(self) -> str:
         return self.operation + (f" ({self.source})" if self.source else "")
@@ -64,10 +71,17 @@ def blame_of(step: Step, cause: Cause, tape: Tape) -> Blame:
     return Blame(name, str(place), cause)
 
 
-def diagnose(links: list[Link], eps: float) -> Diagnosis:
+def diagnose(
+    links: list[Link], eps: float, selects: Callable[[], bool] = lambda: True
+) -> Diagnosis:
+    """The operation on a trail that is at fault, and why.
+
+    Args:
+        selects: Confirms that a zero which looks like a selection's is one.
+    """
     broken = [link for link in links if not link.out.finite]
     origin = _origin(broken)
-    if origin and _masked(broken):
+    if origin and _masked(broken, selects):
         return Diagnosis(origin, origin.step, Cause.MASKED_NAN)
     if origin and (origin.inherited < 0.5 or origin is links[-1]):
         return Diagnosis(origin, origin.step, _why_not_finite(origin))
@@ -89,22 +103,26 @@ def _origin(broken: list[Link]) -> Link | None:
     return next(reversed(made or undefined or computed), None)
 
 
-def _masked(broken: list[Link]) -> bool:
-    """Whether a zero that a selection sent back met a slope that is not finite."""
+def _masked(broken: list[Link], selects: Callable[[], bool]) -> bool:
+    """Whether a zero that a mask sent back met a slope that is not finite."""
     # A zero that is only added, as when the gradients of two slices are joined, does no harm.
     products = [link for link in broken if link.step.node and not link.additive]
     zeros = [each for link in products for each in link.inputs if each.real == 0]
-    return any(map(_selected_away, zeros))
+    makers = [step for step in map(_masking_step, zeros) if step]
+    multiplied = any(step.traits.name in ("mul", "_to_copy") and step.selects for step in makers)
+    return multiplied or (bool(makers) and selects())
 
 
-def _selected_away(zero: Entry | None) -> bool:
+def _masking_step(zero: Entry | None) -> Step | None:
+    """The operation that may have made this zero by a selection, or from a mask."""
     while zero and zero.true == 0 and (link := link_of(zero)):
-        if link.step.selects or (link.step.node and not link.entrywise):
-            return link.step.node is not None or link.step.traits.name == "_to_copy"
-        if link.step.node and link.step.traits.branch is not None:
-            return True
+        step = link.step
+        if step.selects or (step.node and not link.entrywise):
+            return step if step.node is not None or step.traits.name == "_to_copy" else None
+        if step.node and step.traits.branch is not None:
+            return step
         zero = next((each for each in link.inputs if each.real == 0), None)
-    return False
+    return None
 
 
 def _why_not_finite(link: Link) -> Cause:

@@ -64,12 +64,17 @@ class Differences:
         self.problem, self.draws, self.centre = problem, draws, centre
         self.working_size = working_size
 
-    def outputs(self, direction: Direction, step: float, tape: Tape | None = None) -> list[Tensor]:
+    def moved(self, direction: Direction, step: float, tape: Tape | None = None) -> Float64Run:
+        """A mode under which the function sees x + hd in place of x."""
         mode = Float64Run(self.draws, tape)
         for name, each in direction.items():
             shadow = mode.shadows.own(self.problem.leaves[name])
             for values, moves in pieces(shadow, each):
                 values.add_(moves, alpha=step)
+        return mode
+
+    def outputs(self, direction: Direction, step: float, tape: Tape | None = None) -> list[Tensor]:
+        mode = self.moved(direction, step, tape)
         return [mode.true(each) for each in self.problem.run(mode, backward=False).outputs]
 
     def quotient(self, direction: Direction, step: float, spread: float) -> Quotient:

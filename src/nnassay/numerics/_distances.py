@@ -34,6 +34,11 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.detach().to_dense()
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of real numbers, along a new last axis."""
+    return torch.view_as_real(tensor.to_dense().resolve_conj()) if tensor.is_complex() else tensor
+
+
 def largest(tensor: Tensor) -> float:
     low, high = (tensor.abs() if tensor.is_complex() else tensor).aminmax()
     return max(high.item(), -low.item())

@@ -71,6 +71,8 @@ class LockStep(Mode):
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = traits(op), kwargs or {}
         if kind.inert:
+            if self.tape and kind.reshapes:
+                self.tape.before_reshaping(args[0])
             return op(*args, **kwargs)
         floats: list[Tensor] = []
         wide = [self.shadows.widened(each, floats) for each in args]

@@ -42,6 +42,7 @@ class Traits:
     Attributes:
         name: Without the underscore of an in-place form.
         inert: It makes a view, or a tensor that is the same at every precision.
+        reshapes: It changes its first argument's shape or strides in place.
         moves: It copies values, and computes none.
         stepwise: Its result is piecewise constant.
         branch: The position of the argument that picks the piece of a piecewise derivative.
@@ -52,6 +53,7 @@ class Traits:
 
     name: str
     inert: bool
+    reshapes: bool
     pointwise: bool
     moves: bool
     stepwise: bool
@@ -68,10 +70,12 @@ def traits(op: Op) -> Traits:
     written = tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.is_write)
     reads = any("Tensor" in str(a.type) and not a.alias_info for a in arguments)
     random = torch.Tag.nondeterministic_seeded in op.tags
-    aliases = op.is_view or torch.Tag.inplace_view in op.tags or name in _ALIASES
+    reshapes = torch.Tag.inplace_view in op.tags
+    aliases = op.is_view or reshapes or name in _ALIASES
     return Traits(
         name=name,
         inert=aliases or name in _BLANKS,
+        reshapes=reshapes,
         pointwise=_pointwise(op, name),
         moves=name in _MOVES,
         stepwise=name in _STEPS,

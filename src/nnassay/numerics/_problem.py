@@ -1,18 +1,21 @@
 """The function under test, its inputs, and the tensors whose gradients are checked."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from nnassay._errors import InputError, blamed_on, first_line
 from nnassay.numerics._arithmetic import NoPreciseForm
+from nnassay.numerics._distances import as_real
 from nnassay.numerics._internals import pytree
 from nnassay.numerics._modes import Float64Run
+from nnassay.numerics._ops import Mode, Op, tensors_in
 from nnassay.numerics._shadows import WIDE
 from nnassay.numerics._state import ModuleState
 
@@ -32,7 +35,8 @@ class GradientProblem:
     """Makes the first, plain pass, which finds the modules and tensors that the function uses.
 
     Attributes:
-        leaves: The floating-point inputs and trainable parameters, by name.
+        variables: The floating-point or complex inputs and trainable parameters, by name.
+        leaves: The same, with each complex one and its gradient viewed as pairs of real numbers.
         weights: What multiplies each output in the sum whose gradient is taken.
         plain: What autograd gives with nothing of ours in the way.
     """
@@ -44,6 +48,7 @@ class GradientProblem:
             raise InputError(f"fn is a {type(fn).__name__}. Give a function or a module.")
         self._fn, self._autocast, self.seed = fn, autocast, seed
         self.state = ModuleState()
+        self.variables: dict[str, Tensor] = {}
         self.leaves: dict[str, Tensor] = {}
         if not isinstance(inputs, tuple | list | Mapping):
             inputs = (inputs,)
@@ -54,9 +59,18 @@ class GradientProblem:
         with self._repeatably():
             with self.state.watching():
                 outputs = self._forward()
-            self._find_parameters(outputs)
+            self._add_parameters()
             self.weights = _weights(outputs, seed)
-            self.plain = Pass([each.detach() for each in outputs], self._backward(outputs))
+            graph = autograd_nodes(outputs)
+            self._accumulates = any(map(_may_accumulate, graph))
+            known = set(self.variables.values())
+            others = [each for each in _leaves_of(graph) if each not in known]
+            if not (others or self._accumulates):
+                self.plain = self._plain_pass(outputs)
+                return
+        self._add_captured()
+        with self._repeatably():
+            self.plain = self._plain_pass(self._forward())
 
     def run(
         self,
@@ -64,8 +78,14 @@ class GradientProblem:
         *,
         backward: bool = True,
         between: Callable[[list[Tensor]], None] = lambda outputs: None,
+        upstream: float = 1.0,
     ) -> Pass:
-        """Another pass from the same state. `between` sees the outputs before the backward pass."""
+        """Another pass from the same state.
+
+        Args:
+            between: Sees the outputs before the backward pass.
+            upstream: Multiplies the gradient that the backward pass starts from.
+        """
         with self._repeatably(), _blamed_on_the_reference():
             with mode or nullcontext():
                 if isinstance(mode, Float64Run):
@@ -75,14 +95,22 @@ class GradientProblem:
             if [each.shape for each in outputs] != [each.shape for each in self.weights]:
                 raise NoPreciseForm("the shape of the output is not repeatable")
             with mode or nullcontext():
-                gradients = self._backward(outputs) if backward else {}
+                gradients = self._backward(outputs, upstream) if backward else {}
         return Pass([each.detach() for each in outputs], gradients)
+
+    def _plain_pass(self, outputs: list[Tensor]) -> Pass:
+        if not self.leaves:
+            raise InputError(
+                "There is no floating-point tensor to check: no input is one, and no parameter is "
+                "trainable. Pass such tensors in inputs, or set requires_grad on the parameters."
+            )
+        return Pass([each.detach() for each in outputs], self._backward(outputs))
 
     def _own(self, path: Any, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         value = value.detach().clone()
-        if value.is_floating_point():
+        if value.is_floating_point() or value.is_complex():
             self._add(f"inputs{pytree.keystr(path)}", value.requires_grad_())
         return value
 
@@ -90,48 +118,44 @@ class GradientProblem:
         if tensor.dtype not in WIDE or tensor.layout is not torch.strided:
             raise InputError(
                 f"{name} is a {tensor.layout} tensor of {tensor.dtype}. Only dense tensors of "
-                "float64, float32, bfloat16 or float16 can be checked: close over it instead."
+                "float64, float32, bfloat16, float16, complex64 or complex128 can be checked: "
+                "close over it instead."
             )
         if tensor.numel():
-            self.leaves[name] = tensor
+            self.variables[name] = tensor
+            self.leaves[name] = as_real(tensor.detach()) if tensor.is_complex() else tensor
 
-    def _find_parameters(self, outputs: list[Tensor]) -> None:
-        seen = set(self.leaves.values())
+    def _add_parameters(self) -> None:
+        seen = set(self.variables.values())
         roots = [root for root in self.state.roots if next(root.parameters(), None) is not None]
         kinds: Counter[str] = Counter()
-        named: list[tuple[str, Tensor]] = []
         for root in roots:
             kind = type(root).__name__
             kinds[kind] += 1
             prefix = kind + (f"_{kinds[kind]}" if kinds[kind] > 1 else "")
-            named += root.named_parameters("" if root is self._fn or len(roots) == 1 else prefix)
-        reached = [node.variable for node in autograd_nodes(outputs) if hasattr(node, "variable")]
-        for name, tensor in [*named, *((None, each) for each in reached)]:
-            if tensor.requires_grad and tensor.is_floating_point() and tensor not in seen:
-                seen.add(tensor)
-                kinds["captured"] += name is None
-                self._add(name or f"captured[{kinds['captured'] - 1}]", tensor)
-        if not self.leaves:
-            raise InputError(
-                "There is no floating-point tensor to check: no input is one, and no parameter is "
-                "trainable. Pass such tensors in inputs, or set requires_grad on the parameters."
-            )
+            alone = root is self._fn or len(roots) == 1
+            for name, tensor in root.named_parameters("" if alone else prefix):
+                if tensor.requires_grad and tensor not in seen:
+                    seen.add(tensor)
+                    self._add(name, tensor)
+
+    def _add_captured(self) -> None:
+        """The other leaves that two calls share. One that each call makes anew is no variable."""
+        calls = []
+        for _ in range(2):
+            # A reentrant checkpoint hides the leaves that it reads from the graph.
+            reader = _LeafReader()
+            with self._repeatably(), reader if self._accumulates else nullcontext():
+                graph = autograd_nodes(self._forward())
+            calls.append(dict.fromkeys([*_leaves_of(graph), *reader.leaves]))
+        known = set(self.variables.values())
+        for i, each in enumerate(x for x in calls[0] if x in calls[1] and x not in known):
+            self._add(f"captured[{i}]", each)
 
     @contextmanager
     def _repeatably(self) -> Iterator[None]:
-        """Starts from the same random state, and leaves the modules as it found them."""
-        gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-        with torch.random.fork_rng(gpus), torch.enable_grad():
-            torch.default_generator.manual_seed(self.seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(self.seed)
-            # Autocast keeps casts of the weights, which differ from one of our passes to the next.
-            torch.clear_autocast_cache()
-            try:
-                yield
-            finally:
-                torch.clear_autocast_cache()
-                self.state.restore()
+        with self.state.repeatably(self.seed), torch.enable_grad():
+            yield
 
     def _forward(self) -> list[Tensor]:
         inputs = pytree.tree_map_only(Tensor, Tensor.clone, self.inputs)
@@ -145,11 +169,7 @@ class GradientProblem:
         if isinstance(result, Mapping) and result.get("loss") is not None:
             result = result["loss"]
         tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
-        outputs = [
-            torch.view_as_real(each.resolve_conj()) if each.is_complex() else each
-            for each in tensors
-            if each.dtype in WIDE and each.numel()
-        ]
+        outputs = [as_real(each) for each in tensors if each.dtype in WIDE and each.numel()]
         if not outputs:
             raise InputError(
                 f"The function returned a {type(result).__name__} with no floating-point tensor "
@@ -157,24 +177,65 @@ class GradientProblem:
             )
         return outputs
 
-    def _backward(self, outputs: list[Tensor]) -> dict[str, Tensor]:
+    def _backward(self, outputs: list[Tensor], upstream: float = 1.0) -> dict[str, Tensor]:
         pairs = [pair for pair in zip(outputs, self.weights, strict=True) if pair[0].requires_grad]
         if not pairs:
             return {}
         connected, weights = zip(*pairs, strict=True)
-        leaves = list(self.leaves.values())
+        leaves = list(self.variables.values())
         # PyTorch advises against a backward pass under autocast.
         off = torch.autocast(leaves[0].device.type, enabled=False)
         with _blamed_on_the_user("The function's backward pass"), off:
             # A custom backward may write to the gradient that it is given.
-            seeds = [weight.clone() for weight in weights]
-            found = torch.autograd.grad(connected, leaves, seeds, allow_unused=True)
-        return {name: g for name, g in zip(self.leaves, found, strict=True) if g is not None}
+            seeds = [each.clone() if upstream == 1 else each * upstream for each in weights]
+            found: Sequence[Tensor | None]
+            if self._accumulates:
+                found = _accumulated(connected, leaves, seeds)
+            else:
+                found = torch.autograd.grad(connected, leaves, seeds, allow_unused=True)
+        named = zip(self.leaves, found, strict=True)
+        return {name: as_real(gradient) for name, gradient in named if gradient is not None}
 
 
-def autograd_nodes(outputs: list[Tensor]) -> list[Any]:
-    """Every autograd node behind these tensors."""
-    found = dict.fromkeys(each.grad_fn for each in outputs if each.grad_fn)
+class _LeafReader(Mode):
+    """Lists the trainable leaves that operations read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leaves: list[Tensor] = []
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.leaves += [each for each in tensors_in(args) if each.is_leaf and each.requires_grad]
+        return op(*args, **(kwargs or {}))
+
+
+def _may_accumulate(node: Any) -> bool:
+    """A custom backward may add to `.grad` itself, as in checkpoints and reversible layers."""
+    return isinstance(node, BackwardCFunction) and node.name() != "CompiledFunctionBackward"  # type: ignore[attr-defined]
+
+
+def _accumulated(
+    outputs: Sequence[Tensor], leaves: list[Tensor], seeds: list[Tensor]
+) -> list[Tensor | None]:
+    """What `backward()` leaves in each `.grad`, which is then put back."""
+    before = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        torch.autograd.backward(outputs, seeds)
+        return [leaf.grad for leaf in leaves]
+    finally:
+        for leaf, gradient in zip(leaves, before, strict=True):
+            leaf.grad = gradient
+
+
+def _leaves_of(graph: list[Any]) -> list[Tensor]:
+    return [node.variable for node in graph if hasattr(node, "variable")]
+
+
+def autograd_nodes(outputs: list[Tensor], others: Iterable[Any] = ()) -> list[Any]:
+    """Every autograd node behind these tensors, and behind any other nodes."""
+    found = dict.fromkeys([*(each.grad_fn for each in outputs if each.grad_fn), *others])
     pending = list(found)
     while pending:
         for node, _ in pending.pop().next_functions:
@@ -198,10 +259,7 @@ def _weights(outputs: list[Tensor], seed: int) -> list[Tensor]:
 
 
 def _blamed_on_the_user(what: str) -> AbstractContextManager[None]:
-    fix = (
-        "It must run, forward and through torch.autograd.grad, with a gradient for each "
-        "floating-point input."
-    )
+    fix = "It must run, forward and backward, with a gradient for each floating-point input."
     return blamed_on(what, fix, but=NoPreciseForm)
 
 

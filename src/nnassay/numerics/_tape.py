@@ -53,7 +53,7 @@ def call_site(paths: Mapping[nn.Module, str]) -> CallSite:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename != _ENTRY and not (file and module):
         code = frame.f_code
-        if not module and code.co_name == "forward":
+        if not module and code.co_name in ("forward", "_call_impl"):
             owner = frame.f_locals.get("self")
             module = paths.get(owner, "") if isinstance(owner, nn.Module) else ""
         if not file and not code.co_filename.startswith((_TORCH, _OURS)):
@@ -164,6 +164,12 @@ class Tape:
                     value.real, value.shadow = value.real.detach().clone(), value.shadow.clone()
         self.steps.append(step)
         return step
+
+    def before_reshaping(self, tensor: Tensor) -> None:
+        """The record keeps the shape that the tensor has now, as `stft` transposes in place."""
+        for value in self._exposed[_storage(tensor)]:
+            if value.real is tensor:
+                value.real = tensor.view_as(tensor)
 
     def after(self, step: Step, real: Tensor, shadow: Tensor) -> None:
         value = self.value(real, shadow)

@@ -1,6 +1,7 @@
 """Follows one wrong entry back through the operations that made it."""
 
 import cmath
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from nnassay.numerics._distances import (
     Index,
+    as_real,
     dense,
     distance,
     index_of,
@@ -91,7 +93,8 @@ def link_of(entry: Entry) -> Link | None:
     """
     for made in reversed(entry.value.sources):
         if made.step and (index := _find(made, entry)) is not None:
-            return _link(made.step, made, index, entry)
+            alike = made.real.is_complex() == isinstance(entry.real, complex)
+            return _link(made.step, made, index, entry if alike else Entry.at(made, index))
     return None
 
 
@@ -126,9 +129,16 @@ def _link(step: Step, made: Value, index: Index, entry: Entry) -> Link:
 
 def _find(value: Value, entry: Entry, *, exactly: bool = True) -> Index | None:
     """Where the tensor holds this entry. A cast keeps only its true value."""
-    same = _equal(dense(value.shadow), entry.true)
+    real, true = dense(value.real), dense(value.shadow)
+    given, wanted = entry.real, entry.true
+    if isinstance(given, complex) and not real.is_complex():  # Its worse part stands for it.
+        parts = (given.real, wanted.real), (given.imag, wanted.imag)
+        given, wanted = max(parts, key=lambda part: (math.isnan(part[0]), relative_error(*part)))
+    split = real.is_complex() and not isinstance(given, complex)
+    same = _equal(as_real(true) if split else true, wanted)
     if exactly:
-        same &= _equal(dense(value.real), entry.real)
+        same &= _equal(as_real(real) if split else real, given)
+    same = same.any(-1) if split else same
     return index_of(int(same.byte().argmax()), same) if same.any() else None
 
 

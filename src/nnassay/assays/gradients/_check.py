@@ -1,14 +1,11 @@
 """Takes one function through the checks, from the cheapest to the dearest, to a result."""
 
 import math
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nnassay._errors import InputError
@@ -32,9 +29,11 @@ from nnassay.numerics import (
     Perturbed,
     at_entry,
     check_torch,
+    converted,
     dense,
     distance,
     pytree,
+    undisturbed,
 )
 from nnassay.runs import Manifest, Result, Runner, progress
 from nnassay.sites import dtype_name, tensors_hash, usable_device
@@ -57,7 +56,7 @@ def run_check(
         )
 
     check_torch()
-    with _undisturbed():
+    with undisturbed():
         problem = problem_afresh()
         try:
             outcomes, notes = _check(problem, runner.progress)
@@ -70,7 +69,9 @@ def run_check(
                 why = Outcome(f"there is no reference to compare with, because {error}")
                 outcomes, notes = dict.fromkeys(problem.leaves, why), []
     given = {str(i): each for i, each in enumerate(pytree.tree_leaves(problem.inputs))}
-    dtypes = sorted({dtype_name(each.dtype) for each in problem.leaves.values()})
+    dtypes = sorted({dtype_name(each.dtype) for each in problem.variables.values()})
+    if any(each.is_complex() for each in problem.variables.values()):
+        notes.append("In a complex tensor, an entry's last index is 0 for the real part, else 1.")
     manifest = Manifest(
         assay="gradients",
         config={"function": getattr(fn, "__name__", type(fn).__name__), "dtypes": dtypes}
@@ -88,18 +89,6 @@ def _check(problem: GradientProblem, show_progress: bool) -> tuple[dict[str, Out
     return checker.outcomes(), checker.notes
 
 
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Gives back Python's and NumPy's random state, whatever the function draws."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.inference_mode(False):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
 def made_by(make: Callable[[], Any], config: GradientsConfig) -> tuple[Callable[..., Any], Any]:
     device = config.device and usable_device(config.device)
     # The factory's own random weights and inputs are then the same in each run.
@@ -112,23 +101,12 @@ def made_by(make: Callable[[], Any], config: GradientsConfig) -> tuple[Callable[
         )
     fn, inputs = made
     if config.dtype or device:
-        inputs = _convert(fn, inputs, config.dtype and getattr(torch, config.dtype), device)
+        check_torch()
+        problem = GradientProblem(fn, inputs, None, 0)
+        held = [each for name, each in problem.variables.items() if not name.startswith("inputs")]
+        dtype = getattr(torch, config.dtype) if config.dtype else None
+        inputs = converted(problem.inputs, held, problem.state.roots, dtype, device)
     return fn, inputs
-
-
-def _convert(fn: Callable[..., Any], inputs: Any, dtype: Any, device: str | None) -> Any:
-    """Casts and moves the inputs, and every module that the function calls."""
-    problem = GradientProblem(fn, inputs, None, 0)
-    for module in problem.state.roots:
-        module.to(device=device, dtype=dtype)
-    for name, leaf in problem.leaves.items():
-        if not name.startswith("inputs"):
-            leaf.data = leaf.data.to(device=device, dtype=dtype)
-    return pytree.tree_map_only(
-        Tensor,
-        lambda each: each.to(device=device, dtype=dtype if each.is_floating_point() else None),
-        problem.inputs,
-    )
 
 
 class Checker:

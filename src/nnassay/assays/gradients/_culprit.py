@@ -5,8 +5,9 @@ product of gradient and movement: <g_out, d_out> = <g_in, d_in>. The first node 
 at fault.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -77,15 +78,22 @@ class GradientFlow:
         self._received: dict[Any, _Flow] = {}
         self._sent: dict[Any, _Flow] = {}
         self._steps: list[Step] = []
+        self._variables = {id(each) for each in problem.variables.values()}
+        self._connected: set[Any] = set(self._variables)
         self._outputs: list[Value] = []
         with ExitStack() as self._hooks:
             ran = problem.run(self._mode, between=self._listen)
         self._received[None] = [
-            ((id(problem.leaves[name]), 0), self._mode.true(gradient))
+            (
+                (id(problem.variables[name]), 0),
+                _like(problem.variables[name], self._mode.true(gradient)),
+            )
             for name, gradient in ran.gradients.items()
         ]
         read = [value for step in self._steps for value in step.inputs] + self._outputs
-        self._values = {value.edge: value for value in reversed(read) if value.edge}
+        self._values = {value.edge: value for value in reversed(read) if self._in_graph(value)}
+        # A reentrant backward pass runs nodes of its own, which no hook of ours sees.
+        self._reentrant = _reentrant(self._tape.steps, self._sent)
 
     def culprit(self, direction: Direction, step: float, miss: float) -> Blame | None:
         """None if no node accounts for the miss by more than rounding could."""
@@ -106,25 +114,46 @@ class GradientFlow:
         pairs |= dict(zip(self._outputs, zip(*ends, strict=True), strict=True))
         motion = _Motion(pairs, step)
         scalars = {at for at, ahead, behind in alike if ahead.plain != behind.plain}
+        hidden = None
         for node in sorted(self._sent, key=lambda node: node._sequence_nr()):
             if self._leaks(self._received[node], self._sent[node], motion, miss):
+                if node in self._reentrant:
+                    hidden = hidden or self._inside(node, motion, scalars)
+                    continue
                 # A sampler's gradient is that of its distribution, which one draw does not show.
                 sampled = self._tape.maker(node).traits.random and not isinstance(
                     node, BackwardCFunction
                 )
                 return None if sampled else self._blame(node, motion, scalars)
         cut = (self._cut(value, motion, scalars) for value in self._outputs)
-        return next(filter(None, cut), None) or self._hook(motion, miss)
+        return next(filter(None, cut), None) or self._hook(motion, miss) or hidden
+
+    def _in_graph(self, value: Value) -> bool:
+        """Whether a gradient can flow from it to a variable, and not only to a leaf made inside."""
+        return value.edge is not None and value.edge[0] in self._connected
+
+    def _inside(self, node: Any, motion: _Motion, scalars: set[Step]) -> Blame:
+        step = self._tape.maker(node)
+        cuts = (self._cut(value, motion, scalars) for value in step.inputs)
+        return next((cut for cut in cuts if cut and cut.source), None) or Blame(
+            f"inside {node.name().removesuffix('Backward')}",
+            str(step.place),
+            Cause.UNKNOWN,
+            "check again with use_reentrant=False, or with no checkpoint, to have it named",
+        )
 
     def _listen(self, outputs: list[Tensor]) -> None:
         self._steps = list(self._tape.steps)
         self._outputs = [self._tape.value(each, self._mode.true(each)) for each in outputs]
-        for node in autograd_nodes(outputs):
-            if not hasattr(node, "variable"):
-                edges = [
-                    (id(n.variable) if hasattr(n, "variable") else n, i)
-                    for n, i in node.next_functions
-                ]
+        read = [value.edge[0] for step in self._steps for value in step.inputs if value.edge]
+        graph = autograd_nodes(outputs, [node for node in read if not isinstance(node, int)])
+        inner = [node for node in graph if not hasattr(node, "variable")]
+        for node in sorted(inner, key=lambda node: node._sequence_nr()):
+            edges = [
+                (id(n.variable) if hasattr(n, "variable") else n, i) for n, i in node.next_functions
+            ]
+            if isinstance(node, BackwardCFunction) or any(n in self._connected for n, _ in edges):
+                self._connected.add(node)
                 self._hooks.enter_context(node.register_prehook(partial(self._receive, node)))
                 self._hooks.enter_context(node.register_hook(partial(self._send, node, edges)))
 
@@ -135,7 +164,9 @@ class GradientFlow:
 
     def _send(self, node: Any, edges: list[Edge], gradients: Any, _: Any) -> None:
         pairs = zip(edges, gradients, strict=True)
-        self._sent[node] = [(edge, g.clone()) for edge, g in pairs if g is not None and edge[0]]
+        self._sent[node] = [
+            (edge, g.clone()) for edge, g in pairs if g is not None and edge[0] in self._connected
+        ]
 
     def _leaks(self, first: _Flow, second: _Flow, motion: _Motion, miss: float) -> bool:
         if any(edge not in self._values for edge, _ in first + second):
@@ -160,7 +191,7 @@ class GradientFlow:
 
     def _cut(self, value: Value, motion: _Motion, scalars: set[Step]) -> Blame | None:
         """Where a tensor that moves with the inputs left the graph, if it did."""
-        if value.edge or not motion.moves(value):
+        if self._in_graph(value) or not motion.moves(value):
             return None
         makers = {made: step for step in self._steps[::-1] for made in step.outputs}
         step = None
@@ -169,7 +200,7 @@ class GradientFlow:
             if step in scalars:
                 return self._item_before(step, motion)
             moving = [each for each in step.inputs if motion.moves(each)]
-            if not moving or any(each.edge for each in moving):
+            if not moving or any(map(self._in_graph, moving)):
                 break
             value = moving[0]
         if step is None:
@@ -208,6 +239,21 @@ class GradientFlow:
         return None
 
 
+def _reentrant(steps: list[Step], nodes: Collection[Any]) -> set[Any]:
+    """Those of the graph's custom nodes that ran nodes of another graph."""
+    found, outer = set(), None
+    for node in (step.node for step in steps if step.node and not hasattr(step.node, "variable")):
+        if node in nodes:
+            outer = node
+        elif isinstance(outer, BackwardCFunction):
+            found.add(outer)
+    return found
+
+
+def _like(variable: Tensor, gradient: Tensor) -> Tensor:
+    return torch.view_as_complex(gradient.contiguous()) if variable.is_complex() else gradient
+
+
 def _all(flows: dict[Any, _Flow]) -> Iterator[tuple[Edge, Tensor]]:
     for flow in flows.values():
         yield from flow
@@ -238,6 +284,35 @@ def first_departure(problem: GradientProblem, tolerance: float) -> Blame | None:
                 name, place = tape.named(node)
                 return Blame(name, str(place), _cause(dense(real), dense(other)))
     return None
+
+
+def breaks_where_unused(problem: GradientProblem) -> bool:
+    """Whether the gradient stops being finite at entries that no output uses.
+
+    A backward pass that starts from NaN tells. A selection still sends zero to what it left out,
+    while a zero that arithmetic made, as at the pole of a sphere, turns into NaN.
+    """
+    passes: list[dict[int, tuple[list[Tensor], list[Tensor]]]] = [{}, {}]
+
+    def listen(flows: Any, hooks: ExitStack, outputs: list[Tensor]) -> None:
+        def note(i: int, *gradients: Any) -> None:
+            flows[i] = [[dense(g).clone() for g in each if g is not None] for each in gradients]
+
+        for i, node in enumerate(autograd_nodes(outputs)):
+            if not hasattr(node, "variable"):
+                hooks.enter_context(node.register_hook(partial(note, i)))
+
+    for flows, upstream in zip(passes, (1, math.nan), strict=True):
+        with ExitStack() as hooks:
+            problem.run(between=partial(listen, flows, hooks), upstream=upstream)
+    for i, (sent, received) in passes[0].items():
+        if i not in passes[1] or not all(each.isfinite().all() for each in received):
+            continue
+        for broken in filter(Tensor.any, (~each.isfinite() for each in sent)):
+            for marked in passes[1][i][1]:
+                if (marked[broken] if marked.shape == broken.shape else marked).eq(0).any():
+                    return True
+    return False
 
 
 def _listen(sent: _Sent, hooks: ExitStack, outputs: list[Tensor]) -> None:

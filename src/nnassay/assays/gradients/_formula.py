@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -14,9 +15,12 @@ from nnassay.assays.gradients._rounding import RoundingCheck
 from nnassay.numerics import (
     SMOOTH,
     STEPS,
+    Blame,
+    Cause,
     Differences,
     Float64Run,
     GradientProblem,
+    NoPreciseForm,
     Quotient,
     Slope,
     along,
@@ -31,6 +35,10 @@ MOST_SINGLE_ENTRIES = 128
 
 KINKED = "the function is not differentiable: its one-sided slopes differ or do not settle"
 _UNRESOLVED = "the gradient is beyond the precision of float64 differences, which cannot confirm it"
+_ASSUMES = (
+    "give it only what its backward assumes, by making that step part of the function: "
+    "log_softmax before ctc_loss, or (a + a.mT) / 2 before cholesky or eigh"
+)
 
 
 class FormulaCheck:
@@ -102,7 +110,10 @@ class FormulaCheck:
         """Of one entry for which autograd has no finite answer. None if it has no slope."""
         self.independent()
         direction = self._basis(name, index)
-        slope = self._settle(name, direction, math.nan, 0.0)
+        try:
+            slope = self._settle(name, direction, math.nan, 0.0)
+        except NoPreciseForm:  # The step changed a shape, as when it crosses a boolean index.
+            return None
         if slope.status != "differs" or not slope.best:
             return None
         return _tidy(slope.best) / direction[index].item()
@@ -157,11 +168,38 @@ class FormulaCheck:
         blame = self._graph.culprit({name: direction}, slope.best.step, miss)
         if blame is None:
             return None
+        if blame.cause is Cause.SINGULAR:
+            blame = self._tried_nearby(blame, name, direction, miss)
         given = self._problem.plain.gradients.get(name)
         real = along(None if given is None else dense(given).double(), direction)[0]
         length = direction.double().norm().item()
         fault = Fault(where, real / length, _tidy(slope.best) / length, blame)
         return Outcome.refuted(fault, miss / max(size, miss), self.tolerance)
+
+    def _tried_nearby(self, blame: Blame, name: str, direction: Tensor, miss: float) -> Blame:
+        """A singular formula is right a little way off the point. A wrong backward is not."""
+        problem, step = self._problem, STEPS[0]
+        shift = {
+            each: random_direction(leaf, derive_seed(problem.seed, each, "nearby")).double() / 100
+            for each, leaf in problem.leaves.items()
+        }
+        mode = self._differences.moved(shift, 1)
+        try:
+            gradient = problem.run(mode).gradients.get(name)
+            ahead, behind = (
+                self._differences.outputs(shift | {name: shift[name] + h * direction.double()}, 1)
+                for h in (step, -step)
+            )
+        except NoPreciseForm:
+            return replace(blame, cause=Cause.UNKNOWN)
+        ends = zip(problem.weights, ahead, behind, strict=True)
+        slope = sum((w * (up - down))[up != down].sum().item() for w, up, down in ends) / (2 * step)
+        predicted, _ = along(None if gradient is None else dense(mode.true(gradient)), direction)
+        if abs(slope - predicted) < 0.01 * miss:
+            return blame
+        if abs(slope - predicted) > 0.1 * miss:
+            return replace(blame, cause=Cause.WRONG_BACKWARD, remedy=_ASSUMES)
+        return replace(blame, cause=Cause.UNKNOWN)
 
 
 def _tidy(quotient: Quotient) -> float:

@@ -24,6 +24,7 @@ _REMEDIES = {
     Cause.KINK: "use one smooth operation, such as softplus, in place of pieces whose kinks cancel",
     Cause.WRONG_BACKWARD: "correct the backward so that it is the derivative of the forward",
     Cause.DETACHED: "keep this value in the graph, unless the gradient is meant to stop there",
+    Cause.UNKNOWN: "check this operation by itself, on the values that it gets here",
 }
 
 
@@ -40,10 +41,11 @@ class Fault:
         digits = 3 if f"{self.autograd:.2g}" != f"{self.true:.2g}" else 7
         given, true = (_number(each, digits) for each in (self.autograd, self.true))
         truth = "function is finite" if math.isnan(self.true) else f"true gradient is {true}"
+        cause = self.blame.cause
+        why = f"{cause}" if cause is Cause.UNKNOWN else f"and the cause is {cause}"
         return (
             f"autograd gives {given} {self.entry}, where the {truth}; the first operation at "
-            f"fault is {self.blame}, and the cause is {self.blame.cause}; remedy: "
-            f"{_REMEDIES[self.blame.cause]}"
+            f"fault is {self.blame}, {why}; remedy: {self.blame.remedy or _REMEDIES[cause]}"
         )
 
 
@@ -67,7 +69,7 @@ class Outcome:
             row["value"] = self.error / self.tolerance
         if fault := self.fault:
             row |= {"entry": fault.entry, "autograd": fault.autograd, "true": fault.true}
-            row |= vars(fault.blame)
+            row |= {name: getattr(fault.blame, name) for name in ("operation", "source", "cause")}
         return ARM.columns | row
 
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from nnassay.assays.gradients._culprit import first_departure
+from nnassay.assays.gradients._culprit import breaks_where_unused, first_departure
 from nnassay.assays.gradients._outcome import Fault, Outcome
 from nnassay.numerics import (
     Blame,
@@ -119,6 +119,10 @@ class RoundingCheck:
             (size for size in map(largest, self.true.values()) if size < math.inf), default=0
         )
 
+    @cached_property
+    def _selects(self) -> bool:
+        return breaks_where_unused(self._problem)
+
     def _read(self, name: str) -> GradientError:
         if name not in self.true or name not in self._problem.plain.gradients:
             return GradientError(0.0, self.tolerance)
@@ -153,7 +157,7 @@ class RoundingCheck:
             return GradientError(error, self.tolerance, doubted=True)
         index = worst_entry(real, true, infinities=True)
         if links := self._trail(name, index):
-            found = diagnose(links, self.eps)
+            found = diagnose(links, self.eps, lambda: self._selects)
             if math.isfinite(gap) and self._terms_cancel(links, found, shrank, slight):
                 return cleared
             if self._is_drift(links, error):
