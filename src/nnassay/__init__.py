@@ -71,6 +71,9 @@ _HOMES = {
     "load": "_catalog",
     "on_ray": "runs",
     "reliance": "assays.reliance",
+    "steer": "assays.steer",
+    "assert_match": "assays.match",
+    "check_match": "assays.match",
 }
 
 

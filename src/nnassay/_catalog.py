@@ -17,7 +17,9 @@ _PAGES = {
     "graft": "assays.graft._page",
     "graft-activations": "assays.graft.activations._page",
     "graft-toy": "studies.graft_toy._page",
+    "match": "assays.match._page",
     "reliance": "assays.reliance._page",
+    "steer": "assays.steer._page",
     "store": "studies.store._page",
     "verdicts": "studies.verdicts._page",
 }

@@ -3,9 +3,8 @@ import pytest
 import torch
 from scipy import linalg
 
-from nnassay.maps import KINDS, fit_map
-from nnassay.maps._cca import cca
-from nnassay.maps._rows import Paired, States
+from nnassay.maps import KINDS, Paired, States, fit_map
+from nnassay.maps._kinds import cca
 
 WIDTHS = [(12, 8), (8, 12), (8, 8)]
 

@@ -85,14 +85,14 @@ def test_a_template_keeps_its_line_breaks(command, again, monkeypatch):
     ]
     seen = []
 
-    def graft_pairs(*_, out, settings, **__):
-        seen.append(settings)
+    def graft(*_, out, template, **__):
+        seen.append(template)
         return nnassay.compare(ROWS, out=out)
 
-    monkeypatch.setattr("nnassay.assays.graft.graft_pairs", graft_pairs)
+    monkeypatch.setattr("nnassay.assays.graft.graft", graft)
     assert command("graft", *words, "--out", "a")[0] == 0
     again("a")
-    assert seen == [{"template": "{input}\n{output}\t"}] * 2
+    assert seen == ["{input}\n{output}\t"] * 2
 
 
 def test_folder_workers_and_the_order_of_flags_leave_no_trace(command):

@@ -16,6 +16,7 @@ def graft(
     recipient: Annotated[str, Option(metavar="MODEL", help="The model that receives it.")],
     task: shared.Tasks,
     out: shared.Out,
+    field: shared.Field = None,
     shots: Annotated[
         int | None, Option(metavar="N", help="Examples in a prompt. [default: 10]")
     ] = None,
@@ -66,11 +67,14 @@ def graft(
       nnassay graft --donor openai-community/gpt2 \\
         --recipient HuggingFaceTB/SmolLM2-135M-Instruct --task morph --out runs/first
     """
-    from nnassay.assays.graft import CLAIMS, graft_pairs
+    from nnassay.assays.graft import CLAIMS, GraftConfig
+    from nnassay.assays.graft import graft as run
+    from nnassay.data import parse_fields
 
     check_required(require, CLAIMS)
     settings = shared.settings_from(
         config,
+        fields=parse_fields(field) if field else None,
         shots=shots,
         template=template,
         margin=margin,
@@ -85,7 +89,6 @@ def graft(
         workers=workers,
     )
     processes = settings.pop("workers", 1)
-    result = graft_pairs(
-        [(donor, recipient)], task, out=out, workers=processes, progress=True, settings=settings
-    )
+    checked = GraftConfig.of(settings).model_dump()
+    result = run(donor, recipient, task, out=out, workers=processes, **checked)
     conclude(result, out, require)

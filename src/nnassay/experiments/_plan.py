@@ -80,6 +80,10 @@ class Plan:
         """
         return self.add(stage, job, case, partial(_score, arms, strata, split))
 
+    def sort(self, stage: str, key: Callable[[Any], Any], *, reverse: bool = False) -> None:
+        """Orders a stage's jobs by their cases, so that each model need load only once."""
+        self.stages[stage].sort(key=lambda job: key(self._work[job.key][0]), reverse=reverse)
+
     def run(
         self,
         runner: Runner,

@@ -5,6 +5,7 @@ Language models are in `nnassay.experiments.language`, since transformers takes 
 
 from nnassay.experiments._case import Case, Scored, Setting, Strata, Trial, draws_of
 from nnassay.experiments._fitted import STAGES, Replicate, add_replicates
+from nnassay.experiments._nulls import randomized, with_permuted_labels
 from nnassay.experiments._plan import CHOSEN, Plan, chosen_in
 from nnassay.experiments._scoring import EachBatch, ModuleCase, default_metric, seed_torch
 from nnassay.experiments._search import Round, Search, halving, run_search
@@ -40,8 +41,10 @@ __all__ = [
     "default_metric",
     "draws_of",
     "halving",
+    "randomized",
     "run_search",
     "seed_torch",
     "split_items",
     "task_items",
+    "with_permuted_labels",
 ]

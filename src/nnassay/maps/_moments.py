@@ -1,6 +1,7 @@
-"""The first and second moments that maps are fitted from."""
+"""The first and second moments that maps are fitted from: of rows that are held, or streamed."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
@@ -47,17 +48,101 @@ class Moments(Protocol):
         """`vectors @ cross`."""
 
 
-def polar(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Tensor]:
-    """`U Vᵀ` over the largest singular values, and those values. Null directions are left out.
+class States(Spread):
+    """One layer's rows."""
 
-    It goes through the smaller Gram matrix, which takes about half the time of an SVD.
+    def __init__(self, rows: Tensor) -> None:
+        self.mean = rows.mean(dim=0, dtype=torch.float64)
+        self.centred = rows.double() - self.mean
+
+    @property
+    def covariance(self) -> Tensor:
+        return self.centred.T @ self.centred / len(self.centred)
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Two models' rows for the same texts.
+
+    Attributes:
+        order: The target row that each source row is paired with, if not its own.
     """
-    if matrix.shape[0] < matrix.shape[1]:
-        turned, values = polar(matrix.T, rank)
-        return turned.T, values
-    squares, right = torch.linalg.eigh(matrix.T @ matrix)
-    kept = squares > squares[-1].clamp(min=0) * 1e-12
-    if rank is not None:
-        kept[:-rank] = False
-    values, right = squares[kept].sqrt(), right[:, kept]
-    return (matrix @ right / values) @ right.T, values
+
+    source: States
+    target: States
+    order: Tensor | None = None
+
+    @cached_property
+    def cross(self) -> Tensor:
+        """The cross-covariance, as [source width, target width]."""
+        target = self.target.centred if self.order is None else self.target.centred[self.order]
+        return self.source.centred.T @ target / len(target)
+
+    def carry(self, vectors: Tensor) -> Tensor:
+        """`vectors @ cross`, without forming `cross`."""
+        weights = vectors @ self.source.centred.T
+        if self.order is not None:
+            weights = weights[..., self.order.argsort()]
+        return weights @ self.target.centred / len(self.target.centred)
+
+
+class Streamed:
+    """The joint mean and scatter of source and target rows, in float64 on the CPU.
+
+    It keeps no rows. Each batch is centred on its own mean and merged by
+    `S = S₁ + S₂ + (n₁n₂ / n) δδᵀ`, where δ is the gap between the two means. Sums of raw squares
+    would lose a small spread under a large mean.
+    """
+
+    def __init__(self, source_width: int, target_width: int) -> None:
+        self.count = 0
+        self._source, self._target = slice(source_width), slice(source_width, None)
+        self._mean = torch.zeros(source_width + target_width, dtype=torch.float64)
+        self._scatter = torch.outer(self._mean, self._mean)
+
+    def add(self, source: Tensor, target: Tensor) -> None:
+        """Takes in one batch of paired rows."""
+        rows = torch.cat([source.cpu().double(), target.cpu().double()], dim=1)
+        mean = rows.mean(dim=0)
+        rows -= mean
+        self._scatter.addmm_(rows.T, rows)
+        self._shift(len(rows), mean)
+
+    def merge(self, other: "Streamed") -> None:
+        """Takes in all that `other` has seen."""
+        self._scatter += other._scatter
+        self._shift(other.count, other._mean)
+
+    @property
+    def source(self) -> Spread:
+        return self._side(self._source)
+
+    @property
+    def target(self) -> Spread:
+        return self._side(self._target)
+
+    @property
+    def cross(self) -> Tensor:
+        return self._scatter[self._source, self._target] / self.count
+
+    def carry(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.cross
+
+    def _side(self, columns: slice) -> Spread:
+        return _Side(self._mean[columns], self._scatter[columns, columns] / self.count)
+
+    def _shift(self, count: int, mean: Tensor) -> None:
+        if count:
+            gap, total = mean - self._mean, self.count + count
+            self._scatter.addr_(gap, gap, alpha=self.count * count / total)
+            self._mean, self.count = self._mean + gap * (count / total), total
+
+
+@dataclass
+class _Side(Spread):
+    mean: Tensor
+    _covariance: Tensor
+
+    @property
+    def covariance(self) -> Tensor:
+        return self._covariance

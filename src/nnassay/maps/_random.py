@@ -1,4 +1,4 @@
-"""What the random nulls of both grafts are made of. Draws are float32, and made on the CPU."""
+"""What random nulls are made of. Draws are float32, and made on the CPU."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def random_rotation(seed: int, source: int, target: int) -> Tensor:
     return rotation if source >= target else rotation.T
 
 
-def as_long(direction: Tensor, model: Tensor) -> Tensor:
-    """Each vector along the last axis of `direction`, at the norm of its partner in `model`."""
-    ratio = model.norm(dim=-1, keepdim=True) / direction.norm(dim=-1, keepdim=True).clamp(min=1e-30)
+def with_norm_of(direction: Tensor, other: Tensor) -> Tensor:
+    """Each vector along the last axis of `direction`, at the norm of its partner in `other`."""
+    ratio = other.norm(dim=-1, keepdim=True) / direction.norm(dim=-1, keepdim=True).clamp(min=1e-30)
     return direction * ratio.to(direction.dtype)

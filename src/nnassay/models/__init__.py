@@ -1,6 +1,13 @@
 """Holds a user's model: places it, calls it, scores it, and hands it back as it was given."""
 
-from nnassay.models._calls import arguments, differ, logits_in, on_outputs, output_of, watched
+from nnassay.models._calls import (
+    arguments,
+    differ,
+    logits_in,
+    on_outputs,
+    output_of,
+    watched,
+)
 from nnassay.models._code_hash import code_hash
 from nnassay.models._holder import (
     Holder,

@@ -106,6 +106,13 @@ class Holder:
             self.cache[key] = make()
         return self.cache[key]
 
+    def latest(self, slot: str, key: Any, make: Callable[[], _Kept]) -> _Kept:
+        """Likewise, where the slot has room for one key's value only."""
+        if slot not in self.cache or self.cache[slot][0] != key:
+            self.cache.pop(slot, None)
+            self.cache[slot] = key, make()
+        return self.cache[slot][1]
+
     def _load(self, load: Callable[[], Any]) -> Any:
         if self._loaded is None:
             self._make_room()

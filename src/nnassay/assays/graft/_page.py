@@ -1,14 +1,44 @@
-"""The report of a graft."""
+"""The report of a graft: its tables, figures and methods."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
 
 import pandas as pd
 
-from nnassay.assays.graft import _arms as arms
-from nnassay.assays.graft._figures import CASE, figures
-from nnassay.assays.graft._wording import MEANINGS, method, rerun
-from nnassay.report import Page, Table
+from nnassay.assays.graft import _design as arms
+from nnassay.assays.graft._design import MAPS, GraftConfig
+from nnassay.report import (
+    Bars,
+    Curves,
+    Figure,
+    Heat,
+    Intervals,
+    Page,
+    Rerun,
+    Table,
+    Yours,
+    listed,
+    paged,
+    python_call,
+    settings_in,
+)
 from nnassay.runs import Manifest
-from nnassay.verdicts import Judgement, matching
+from nnassay.verdicts import Judgement, estimate_by, matching
 
+MEANINGS = {
+    "transfers": "The donor's task vector gives the recipient the skill.",
+    "own-vector-works": "The recipient's own task vector gives it the skill.",
+    "share-recovered": "The share of the own vector's gain that the donor's vector recovers.",
+}
+CASE = ["donor", "recipient", "task"]
+
+_BARS = {
+    arms.ZERO_SHOT.name: "zero-shot",
+    arms.FEW_SHOT.name: "few-shot",
+    arms.OWN_VECTOR.name: "own vector",
+    arms.GRAFT.name: "transferred vector",
+}
 _SAMPLES = 4
 
 
@@ -36,12 +66,12 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     pair = f"{config['donor'][0]} to {config['recipient'][0]}" if one_pair else "model to model"
     return Page(
         title=f"Does a task vector carry over from {pair}?",
-        method=method(manifest),
+        method=_method(manifest),
         claims=MEANINGS,
-        rerun=rerun(config),
+        rerun=_rerun(config),
         packages=("torch", "transformers"),
         notes=[*manifest.notes, *_fallbacks(evidence)],
-        figures=figures(levels, contrasts, choices, evidence, config["margin"]),
+        figures=_figures(levels, contrasts, choices, evidence, config["margin"]),
         tables=[
             Table(
                 "arms",
@@ -84,3 +114,122 @@ def _fallbacks(evidence: pd.DataFrame) -> list[str]:
         f"{model} ran on plain hooks, which are slower, and not on the fast path: {why}."
         for model, why in dict(zip(models, checks["note"], strict=True)).items()
     ]
+
+
+def _figures(
+    levels: pd.DataFrame,
+    contrasts: pd.DataFrame,
+    choices: pd.DataFrame,
+    evidence: pd.DataFrame,
+    margin: float,
+) -> list[Figure]:
+    """`levels` holds each arm's estimate, with the cases in the order to draw them in."""
+    grid, dose = (matching(evidence, {"step": s, "metric": "accuracy"}) for s in ("grid", "dose"))
+    every_arm, gaps, heat, curves = [], [], [], []
+    for labels, rows in levels.groupby(CASE, sort=False):
+        case = dict(zip(CASE, labels, strict=True))
+        title = f"{_pair(*labels[:2])}\n{case['task']}"
+        every_arm.append(Intervals(title, rows.assign(label=rows["arm"]), "accuracy on test"))
+        gap = matching(contrasts, case | {"claim": "transfers"})
+        if not gap.empty:
+            axis = "graft's accuracy minus the control's"
+            gaps.append(
+                Intervals(title, gap.assign(label=gap["control"]), axis, (margin, "margin"))
+            )
+        if not (cells := matching(grid, case)).empty:
+            heat.append(_heat(title, cells, matching(choices, case | {"arm": arms.GRAFT.name})))
+        if not (doses := matching(dose, case)).empty:
+            points = estimate_by(doses, ["arm", "role", "strength"])
+            points = points.assign(x=points["strength"], label=points["arm"].map(_BARS))
+            curves.append(Curves(title, points, ("strength α", "accuracy on select")))
+    bars = [
+        Bars(_pair(*pair), _bars(rows), "accuracy on test")
+        for pair, rows in levels.groupby(CASE[:2], sort=False)
+    ]
+    return [
+        *paged(
+            "transfer",
+            "The recipient's accuracy, with 95% intervals. The best null is the one with the "
+            "highest mean on test.",
+            bars,
+        ),
+        *paged(
+            "contrasts",
+            "The graft's paired gain over each control. A transfer needs every 95% interval to "
+            "lie beyond the margin.",
+            gaps,
+        ),
+        *paged("arms", "Every arm's accuracy, with 95% intervals.", every_arm),
+        *paged(
+            "layers",
+            "Every donor layer into every recipient layer, on a few select items. This sweep "
+            "took no part in the choice.",
+            heat,
+        ),
+        *paged(
+            "strength",
+            "Adding α times the contrast, at each arm's chosen layers and map, with 95% bands. "
+            "These are the select items that the choice was made on, which flatters it.",
+            curves,
+        ),
+    ]
+
+
+def _pair(donor: str, recipient: str) -> str:
+    return f"{PurePath(donor).name or donor} → {PurePath(recipient).name or recipient}"
+
+
+def _bars(levels: pd.DataFrame) -> pd.DataFrame:
+    named = levels[levels["arm"].isin(_BARS)]
+    nulls = levels[levels["role"] == "null"].sort_values("estimate", kind="stable")
+    best = nulls.drop_duplicates("task", keep="last")
+    rows = pd.concat([named.assign(label=named["arm"].map(_BARS)), best.assign(label="best null")])
+    return rows.assign(group=rows["task"])
+
+
+def _heat(title: str, cells: pd.DataFrame, chosen: pd.DataFrame) -> Heat:
+    rates = estimate_by(cells, ["recipient_layer", "donor_layer"])
+    rates = rates.rename(columns={"recipient_layer": "x", "donor_layer": "y"})
+    first = cells.iloc[0]
+    way = "replace" if first["mode"] == "replace" else f"α = {first['strength']:g}"
+    names = ("recipient layer", "donor layer", f"accuracy on {cells['item'].nunique()} items")
+    marked = next(
+        ((row.recipient_layer, row.donor_layer, "chosen") for row in chosen.itertuples()), None
+    )
+    return Heat(f"{title} ({first['map']}, {way})", rates, names, marked)
+
+
+def _method(manifest: Manifest) -> str:
+    config = manifest.config
+    pairs = zip(config["donor"], config["recipient"], strict=True)
+    tasks = listed(
+        f"'{each['task']}' ({each['fit']}/{each['select']}/{each['test']})"
+        for each in manifest.details["cases"]
+    )
+    maps = listed(config["maps"] or MAPS, "or")
+    maps += "" if config["maps"] else ", as the widths allow"
+    return (
+        f"We grafted task vectors {listed(f'from {a} into {b}' for a, b in pairs)}, for the "
+        f"task{'s' if config['task'][1:] else ''} {tasks}, where the counts are the items of three "
+        "disjoint splits: fit, select and test. A task vector is the mean last-token state at a "
+        f"block's output over {config['vector_prompts']} {config['shots']}-shot prompts from the "
+        f"fit split, in the template {config['template']!r}. Maps from donor to recipient were "
+        "fitted on task-free rows: prompts of other tasks, and prose. The layers, the "
+        f"map ({maps}) and whether to replace the state or to add to it (at strength "
+        f"{listed((f'{s:g}' for s in config['strengths']), 'or')}) were chosen on the select "
+        "split, by the same search for the graft and for each null. Accuracy is exact match of the "
+        "greedy continuation on the test split. The baselines were the zero-shot recipient and the "
+        "commonest answer. The nulls were the donor's vector through a random orthogonal map, the "
+        "same through a map fitted on mismatched rows, and a random vector of the same norm "
+        f"({config['draws']} draws each), the donor's vector of an unrelated task, and the map's "
+        "intercept alone. The positive controls were the few-shot recipient and the recipient's "
+        f"own task vector. The margin was {config['margin']:g} in accuracy, and the donor had to "
+        "gain as much from examples. Items are the unit of replication, so the findings hold for "
+        "these checkpoints only."
+    )
+
+
+def _rerun(config: Mapping[str, Any]) -> Rerun:
+    settings = settings_in(config, GraftConfig)
+    models = (Yours(role, ", ".join(config[role])) for role in ("donor", "recipient"))
+    return python_call("graft", *models, Yours("task", listed(config["task"])), **settings)

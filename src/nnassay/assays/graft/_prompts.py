@@ -1,6 +1,5 @@
 """The texts of a graft, which are the same for every model."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,14 +9,10 @@ import numpy as np
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
-from nnassay.assays.graft._config import GraftConfig
-from nnassay.data import Item, Split, Task, Template, bank_prose, bank_tasks, load_tasks, split_task
-
-Parts = list[str]
-"""A text, cut at each place where a state is taken."""
+from nnassay.assays.graft._design import GraftConfig
+from nnassay.data import Item, Split, Task, bank_tasks, load_tasks, split_task
 
 _MIN_BANK_TASKS = 8
-_BANK_PAIRS_A_PROMPT = 10
 # The unrelated task is the first of these that the bank keeps.
 _UNRELATED = ("french", "category", "colour", "workplace", "initial", "language", "spanish")
 
@@ -34,6 +29,11 @@ class TaskPrompts:
     def bank(self) -> list[Task]:
         """The bank's tasks that share no pair with this one."""
         return [other for other in bank_tasks() if not other.shares_pairs_with(self.task)]
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        """The names of the bank's other tasks."""
+        return [other.name for other in bank_tasks() if other not in self.bank]
 
     @cached_property
     def unrelated(self) -> Task:
@@ -58,9 +58,9 @@ class TaskPrompts:
 def prepare_tasks(given: Any, config: GraftConfig) -> list[TaskPrompts]:
     """Reads and splits one task, or a list of names and files."""
     prepared = []
-    for task in load_tasks(given):
+    for task in load_tasks(given, config.fields):
         split = split_task(
-            task,
+            _plain_pairs(task),
             shots=config.shots,
             max_select=config.max_select,
             max_test=config.max_test,
@@ -69,22 +69,19 @@ def prepare_tasks(given: Any, config: GraftConfig) -> list[TaskPrompts]:
         prompts = TaskPrompts(task, split, config)
         prepared.append(prompts)
         if len(prompts.bank) < _MIN_BANK_TASKS:
-            shared = [other.name for other in bank_tasks() if other not in prompts.bank]
             raise InputError(
-                f"The task '{task.name}' shares pairs with the bank's tasks {', '.join(shared)}, "
-                f"which leaves fewer than {_MIN_BANK_TASKS} to fit a task-free map on. If the "
-                "file mixes tasks, give each its own file."
+                f"The task '{task.name}' shares pairs with the bank's tasks "
+                f"{', '.join(prompts.left_out)}, which leaves fewer than {_MIN_BANK_TASKS} to fit "
+                "a task-free map on. If the file mixes tasks, give each its own file."
             )
     return prepared
 
 
-def bank_texts(config: GraftConfig) -> list[tuple[str | None, Parts]]:
-    """The task-free texts, each with its task's name: few-shot prompts, then prose by the word."""
-    template, size = Template(config.template), _BANK_PAIRS_A_PROMPT
-    texts: list[tuple[str | None, Parts]] = []
-    for task in bank_tasks():
-        rng = np.random.default_rng(derive_seed(config.seed, "bank", task.name))
-        items = [task.items[i] for i in rng.permutation(len(task.items))]
-        for start in range(0, len(items), size):
-            texts.append((task.name, template.parts(items[start : start + size])))
-    return texts + [(None, re.findall(r"\W*\w+", paragraph)) for paragraph in bank_prose()]
+def _plain_pairs(task: Task) -> Task:
+    task.require(Item, by="graft")
+    if not any(item.context for item in task.items):
+        return task
+    raise InputError(
+        f"The items of the task '{task.name}' have a context, which a task vector's prompts have "
+        "no place for. Remove it, or join it to the input with --field 'input={context} {input}'."
+    )

@@ -3,14 +3,13 @@
 import os
 from typing import Any
 
-from nnassay.assays.graft import CLAIMS, graft_pairs
-from nnassay.assays.graft._config import GraftConfig
-from nnassay.runs import Result
+import nnassay
+from nnassay.studies import keywords
 
-__all__ = ["CLAIMS", "run"]
+CLAIMS = ("transfers", "own-vector-works")
 
 _GPT2, _SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PAIRS = [(_GPT2, _SMOL), (_SMOL, _GPT2), (_GPT2, "distilbert/distilgpt2")]
+_DONORS, _RECIPIENTS = [_GPT2, _SMOL, _GPT2], [_SMOL, _GPT2, "distilbert/distilgpt2"]
 _TASKS = ["morph", "capital", "antonym", "add-three"]
 _SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -20,28 +19,18 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 def run(
     size: str, *, out: str | os.PathLike[str], workers: int, settings: dict[str, Any]
-) -> Result:
+) -> nnassay.Result:
     """`smoke` runs on two toy models, and downloads nothing."""
-    if size != "smoke":
-        settings = _SETTINGS[size] | settings
-        return graft_pairs(
-            _PAIRS, _TASKS, out=out, workers=workers, progress=True, settings=settings
+    if size == "smoke":
+        from nnassay.studies.graft_lm import _toy
+
+        place = settings.get("device"), settings.get("dtype")
+        wide, narrow = _toy.placed("toy-wide", 24, *place), _toy.placed("toy-narrow", 16, *place)
+        models = {"donor": [wide, narrow], "recipient": [narrow, wide], "task": _toy.task()}
+        sized = {"shots": _toy.SHOTS}
+    else:
+        models, sized = (
+            {"donor": _DONORS, "recipient": _RECIPIENTS, "task": _TASKS},
+            _SETTINGS[size],
         )
-
-    config = GraftConfig.of(settings)
-    import torch
-
-    from nnassay.sites import usable_device
-    from nnassay.studies.graft_lm import _toy
-
-    wide, narrow = _toy.planted("toy-wide", code=24), _toy.planted("toy-narrow", code=16)
-    for model, _ in (wide, narrow):
-        model.to(usable_device(config.device), getattr(torch, config.dtype or "float32"))
-    return graft_pairs(
-        [(wide, narrow), (narrow, wide)],
-        _toy.task(),
-        out=out,
-        workers=workers,
-        progress=True,
-        settings={"shots": _toy.SHOTS} | settings,
-    )
+    return nnassay.graft(**keywords(sized | settings, **models, out=out, workers=workers))

@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from nnassay._seeds import derive_seed
 from nnassay.data import Task, bank_prose, bank_tasks, load_task
-from nnassay.sites import preserved
+from nnassay.sites import preserved, usable_device
 
 SHOTS = 3
 FLAG, TASK = 0, 1
@@ -42,6 +42,13 @@ def tokenizer() -> Any:
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = cutter
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", unk_token="<unk>")
+
+
+def placed(name: str, code: int, device: Any, dtype: Any) -> tuple[Any, Any]:
+    """`planted`, where the study's settings say. The graft refuses any that are wrong."""
+    model, words = planted(name, code=code)
+    kind = getattr(torch, str(dtype), None)
+    return model.to(usable_device(device), kind if isinstance(kind, torch.dtype) else None), words
 
 
 def planted(name: str, *, code: int) -> tuple[Any, Any]:

@@ -16,9 +16,7 @@ from nnassay.assays.graft.activations._grafts import shuffled
 from nnassay.assays.graft.activations._items import items_of
 from nnassay.assays.graft.activations._network import Network
 from nnassay.assays.graft.activations._replay import Replay
-from nnassay.maps import fit_map
-from nnassay.maps._rows import Paired, States
-from nnassay.maps._streamed import Streamed
+from nnassay.maps import Paired, States, Streamed, fit_map
 
 
 @given(st.lists(st.integers(1, 59), unique=True, max_size=6), st.sampled_from([0, 1e6]))

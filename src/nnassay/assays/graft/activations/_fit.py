@@ -18,8 +18,7 @@ from nnassay.assays.graft.activations._arms import Design
 from nnassay.assays.graft.activations._items import Items
 from nnassay.assays.graft.activations._network import Network, Tap
 from nnassay.assays.graft.activations._pair import Pair
-from nnassay.maps import fit_map
-from nnassay.maps._streamed import Streamed
+from nnassay.maps import Streamed, fit_map
 from nnassay.runs import Artifact, Job, Needs, Output
 
 Link = tuple[Network, Tap, Tap]

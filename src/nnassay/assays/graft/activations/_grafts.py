@@ -11,7 +11,7 @@ from nnassay._seeds import derive_seed
 from nnassay.assays.graft.activations import _arms as arms
 from nnassay.assays.graft.activations._fit import Fitted
 from nnassay.evidence import Arm
-from nnassay.maps._random import as_long, normal, random_rotation
+from nnassay.maps import normal, random_rotation, with_norm_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def sham_map(fitted: Fitted, rank: int, seed: int) -> Step:
 
     def step(met: Meeting) -> Tensor:
         turned = (met.donor - fitted.part("donor_mean")) @ rotation
-        return centre + as_long(turned, met.mapped - centre) - met.recipient
+        return centre + with_norm_of(turned, met.mapped - centre) - met.recipient
 
     return step
 
@@ -62,7 +62,7 @@ def sham_map(fitted: Fitted, rank: int, seed: int) -> Step:
 def noise(fitted: Fitted, rank: int, seed: int) -> Step:
     def step(met: Meeting) -> Tensor:
         drawn = normal(derive_seed(seed, met.label), *met.recipient.shape).to(met.recipient)
-        return as_long(drawn, met.mapped - met.recipient)
+        return with_norm_of(drawn, met.mapped - met.recipient)
 
     return step
 
@@ -78,7 +78,7 @@ def random_subspace(fitted: Fitted, rank: int, seed: int) -> Step:
 
 def random_vector(fitted: Fitted, rank: int, seed: int) -> Step:
     steering = fitted.part("vector", arms.STEERING.name)
-    vector = as_long(normal(seed, len(steering)).to(steering), steering)
+    vector = with_norm_of(normal(seed, len(steering)).to(steering), steering)
     return lambda met: vector
 
 

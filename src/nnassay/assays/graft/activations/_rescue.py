@@ -8,7 +8,7 @@ from nnassay._seeds import derive_seed
 from nnassay.assays.graft.activations import _arms as arms
 from nnassay.assays.graft.activations._arms import Design
 from nnassay.assays.graft.activations._pair import DONOR, Pair
-from nnassay.maps._random import random_rotation
+from nnassay.maps import random_rotation
 from nnassay.runs import Job, Needs, Output
 from nnassay.sites import edit
 

@@ -20,7 +20,7 @@ from nnassay.assays.graft.activations._pair import Pair
 from nnassay.assays.graft.activations._replay import Replay
 from nnassay.assays.graft.activations._rescue import ablated
 from nnassay.evidence import Arm
-from nnassay.maps._random import as_long, normal
+from nnassay.maps import normal, with_norm_of
 from nnassay.sites import Site, capture
 
 _SAMPLE = 8
@@ -96,7 +96,7 @@ class _Look:
         self.pair, self.batch = pair, pair.strata.target.fit[:_SAMPLE].batch()
         self.plain = Replay(pair.recipient, pair.recipient.tap, self.batch.inputs, fast=False)
         own = self.plain.state
-        self.moved = own + as_long(normal(0, *own.shape).to(own), own.abs() + 1e-3)
+        self.moved = own + with_norm_of(normal(0, *own.shape).to(own), own.abs() + 1e-3)
 
     def check_site_matters(self) -> None:
         # An output of hard labels may need a state far out before it moves.
