@@ -6,6 +6,7 @@ Prints one JSON line for each case, with its CPU seconds and peak resident memor
 in a fork, so this needs Linux.
 """
 
+import gzip
 import json
 import os
 import resource
@@ -20,6 +21,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 import nnassay
@@ -37,6 +40,12 @@ def limits(home: Path) -> Iterator[Record]:
     os.truncate(home / "sparse.csv", 501 * 2**20)
     _write_lines(home / "rows.csv", "arm,role,item,value", "ours,treatment,{},0.5", 5_100_000)
     _write_lines(home / "pairs.csv", "input,output", "word{0},answer{0}", 1_100_000)
+    _write_lines(home / "pairs.json", "[", '["word{0}", "answer{0}"],', 1_100_000)
+    with gzip.open(home / "packed.csv.gz", "wb", compresslevel=1) as file:
+        file.writelines(bytes(2**20) for _ in range(600))
+    # One long text, which Parquet stores once.
+    repeated = pa.DictionaryArray.from_arrays(np.zeros(5000, np.int32), ["a" * 10**7])
+    pq.write_table(pa.table({"text": repeated}), home / "texts.parquet", store_schema=False)
     for name in ("images/cat", "images/dog", "idx"):
         (home / name).mkdir(parents=True)
     for name in ("cat", "dog"):
@@ -48,6 +57,9 @@ def limits(home: Path) -> Iterator[Record]:
         "a file of 501 MB": partial(nnassay.compare, home / "sparse.csv"),
         "a table of 5,100,000 rows": partial(nnassay.compare, home / "rows.csv"),
         "a task of 1,100,000 pairs": partial(load_task, home / "pairs.csv"),
+        "1,100,000 pairs in JSON": partial(load_task, home / "pairs.json"),
+        "a gzip file that unpacks to 600 MB": partial(load_task, home / "packed.csv.gz"),
+        "a Parquet file that decodes to 50 GB": partial(load_task, home / "texts.parquet"),
         "images of 9,000 x 9,000 pixels": partial(load_data_set, home / "images"),
         "a data set of 8.8 GB": partial(load_data_set, home / "idx"),
     }

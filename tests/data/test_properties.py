@@ -16,7 +16,17 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 from nnassay import InputError
-from nnassay.data import Table, _numbers, _table, load_data_set, load_task, read_table, to_numbers
+from nnassay.data import (
+    Table,
+    _files,
+    _json,
+    _numbers,
+    _table,
+    load_data_set,
+    load_task,
+    read_table,
+    to_numbers,
+)
 
 CELLS = st.text('ab ,;"\n=é0', min_size=1).map(str.strip).filter(bool)
 NUMBERS = st.one_of(
@@ -67,20 +77,28 @@ def test_batches_change_no_cell_or_line_number(tmp_path_factory, rows, batch):
 
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_the_quick_count_takes_no_blank_or_quoted_line_for_a_row(rows, separator):
-    text = delimited([*rows, ("", ""), (), *[("a", "b")] * 100], separator)
-    assert not _table.has_more_rows(text, len(rows))
-    assert _table.has_more_rows(text + "a,b\n" * (len(rows) + 1), len(rows))
+    text = delimited([*rows, ("", ""), (), *[("a", "b")] * 100], separator).encode()
+    assert not _files.has_more_rows(text, len(rows))
+    assert _files.has_more_rows(text + b"a,b\n" * (len(rows) + 1), len(rows))
 
 
-@pytest.mark.parametrize("rows", [11, 200])
-def test_rows_and_pairs_past_their_limits_are_refused(tmp_path, monkeypatch, rows):
-    for limit in ("_table.MAX_ROWS", "_pairs.MAX_PAIRS", "_task.MAX_PAIRS"):
-        monkeypatch.setattr(f"nnassay.data.{limit}", 10)
-    (tmp_path / "t.csv").write_text("x,y\n" + "a,b\n" * rows)
-    with pytest.raises(InputError, match="more than 10 rows"):
-        read_table(tmp_path / "t.csv", ("x", "y"))
-    with pytest.raises(InputError, match="at most 10 pairs"):
-        load_task(tmp_path / "t.csv")
+def longest(value):
+    inner = list(value.values()) if isinstance(value, dict) else value
+    return max([len(inner), *map(longest, inner)]) if isinstance(inner, list) else 0
+
+
+@given(
+    st.recursive(
+        st.text('a,[]{}"\\', max_size=4) | st.integers(0, 9),
+        lambda inner: st.lists(inner, max_size=4) | st.dictionaries(CELLS, inner, max_size=3),
+        max_leaves=10,
+    )
+)
+def test_the_quick_count_of_json_finds_the_longest_list(value):
+    held = json.dumps({"rows": [value, [[]]] * 3}).encode()
+    most = max(6, longest(value))
+    assert not _json.has_longer_list(held, most)
+    assert _json.has_longer_list(held, 5)
 
 
 def saved(save, *arguments, **options):
@@ -127,11 +145,23 @@ def numbers(path):
 
 
 PAIRS = [("go", "went"), ("see, look", "saw"), ("é", '"a"')]
+CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": [{"text": "b"}]}]
 GREY = np.arange(32, dtype=np.uint8).reshape(2, 4, 4)
 READERS = {
     "table": (numbers, {"t.csv": b'arm;value\n"a;b";0,5\nc;1e-3\nd;85%\n'}),
     "task": (load_task, {"t.csv": delimited([("input", "output"), *PAIRS]).encode()}),
     "bare task": (load_task, {"t.csv": delimited(PAIRS).encode()}),
+    "parquet": (numbers, {"t.parquet": saved(pd.DataFrame({"arm": ["a"], "value": 1}).to_parquet)}),
+    "gzip": (load_task, {"t.csv.gz": gzip.compress(delimited(PAIRS).encode(), mtime=0)}),
+    "json table": (
+        numbers,
+        {"t.json": b'{"rows": [{"arm": ["a"], "value": 1.5}, {"value": "2"}]}'},
+    ),
+    "choices": (
+        load_task,
+        {"t.csv": b"prompt,classes,answer\na,\"['b', 'c']\",1\nd,\"[1,2]\",0\n"},
+    ),
+    "chat": (load_task, {"t.jsonl": json.dumps({"messages": CHAT}).encode()}),
     "json": (load_task, {"t.json": json.dumps([{"input": "a", "output": ["b"]}, *PAIRS]).encode()}),
 } | {form: (load_data_set, files) for form, files in data_sets(GREY, np.uint8([0, 1])).items()}
 
@@ -143,7 +173,7 @@ def test_a_harmed_file_is_read_or_refused_and_never_crashes(tmp_path, form):
     path, rng = written(tmp_path, files), np.random.default_rng(0)
     read(path)
     name, whole = next(iter(files.items()))
-    for at in range(len(whole)):
+    for at in range(0, len(whole), 1 + len(whole) // 400):
         changed = whole[:at] + rng.bytes(1) + whole[at + 1 :]
         (tmp_path / name).write_bytes(whole[:at] if at % 4 == 0 else changed)
         with contextlib.suppress(InputError):

@@ -4,6 +4,7 @@ import gzip
 import random
 import struct
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -28,6 +29,19 @@ def write_idx(path, array, shape=None):
     held = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *(shape or array.shape))
     held += array.astype(np.uint8).tobytes()
     path.write_bytes(gzip.compress(held) if path.suffix == ".gz" else held)
+
+
+def write_deep_png(path):
+    """Pillow cannot write colour with 16 bits a channel."""
+    header = struct.pack(">IIBBBBB", 5, 6, 16, 2, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(bytes(6 * 31)), b"IEND"]
+    framed = [struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks]
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+def write_frames(path):
+    first, second = (Image.new("L", (5, 6), ink) for ink in (0, 255))
+    first.save(path, save_all=True, append_images=[second])
 
 
 def assert_examples(examples, x=X, y=Y):
@@ -91,6 +105,17 @@ def test_splits_share_their_labels_and_channels(tmp_path):
         ("train/dog/big.png", Image.new("RGB", (7, 7)).save, "7 x 7"),
         ("train/dog/deep.png", Image.new("I;16", (5, 6)).save, "8 bits"),
         ("train/dog/huge.png", Image.new("1", (5000, 5000)).save, "limit"),
+        ("train/dog/deep-colour.png", write_deep_png, "8 bits"),
+        (
+            "train/dog/deep.ppm",
+            lambda path: path.write_bytes(b"P6 5 6 999 " + bytes(180)),
+            "8 bits",
+        ),
+        ("train/dog/pages.tif", write_frames, "several pages"),
+        ("train/dog/frames.gif", write_frames, "several pages"),
+        ("train/dog/frames.png", write_frames, "several pages"),
+        ("train/dog/bands.tif", Image.new("RGBX", (5, 6)).save, "more channels"),
+        ("train/dog/white.png", Image.new("RGBA", (5, 6), (255, 255, 255, 99)).save, "vanish"),
         ("train/loose.png", Image.new("RGB", (5, 6)).save, "no class folder"),
         ("train/eel", lambda path: path.mkdir(), "no image"),
         ("test/eel", lambda path: path.mkdir(parents=True), "no class of the training"),
@@ -100,6 +125,40 @@ def test_a_bad_image_or_class_is_named(tmp_path, name, write, cause):
     write_images(tmp_path / "train")
     write(tmp_path / name)
     refused(tmp_path, name, cause)
+
+
+@pytest.mark.parametrize("form", ["RGBA.png", "LA.png", "P.png", "P.gif", "L.png", "RGBA.tif"])
+def test_transparent_images_are_put_on_white(tmp_path, form):
+    """The ink and the hidden ground are both dark, so only the transparency holds the picture."""
+    mode, ink = form.partition(".")[0], X[:2, 0] > 127
+    for name, mask in zip(("cat", "dog"), ink, strict=True):
+        (tmp_path / name).mkdir()
+        image, options = Image.fromarray(np.uint8(~mask)), {"transparency": 1}
+        if mode == "P":
+            image.putpalette([0, 0, 0, 1, 1, 1])
+        elif mode != "L":
+            image, options = Image.new(mode, image.size), {}
+            image.putalpha(Image.fromarray(np.uint8(mask * 255)))
+        image.save(tmp_path / name / form, **options)
+    data = load_data_set(tmp_path)
+    assert (data.train.x == np.where(ink, 0, 255)[:, None]).all() and "white" in data.notes[0]
+
+
+@pytest.mark.parametrize("suffix", ["bmp", "gif", "pgm", "png", "tif", "webp"])
+def test_every_lossless_format_gives_its_pixels(tmp_path, suffix):
+    for name, image in zip(("cat", "dog"), X[:2, 0], strict=True):
+        (tmp_path / name).mkdir()
+        Image.fromarray(image).save(tmp_path / name / f"0.{suffix}", lossless=True)
+    assert (load_data_set(tmp_path).train.x == X[:2, :1]).all()
+
+
+def test_a_late_colour_image_is_past_the_limit_before_any_is_decoded(tmp_path, monkeypatch):
+    write_images(tmp_path, X[:, :1])
+    Image.new("RGB", (5, 6)).save(tmp_path / "dog/99.png")
+    for module in ("_set", "_images"):
+        monkeypatch.setattr(f"nnassay.data.sets.{module}.MAX_BYTES", 21 * 30 * 2)
+    monkeypatch.delattr("nnassay.data.sets._images._decoded")
+    refused(tmp_path, "limits")
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
@@ -117,6 +176,8 @@ def test_idx(tmp_path, suffix):
     refused(tmp_path, labels.name, "example 1 has the label 2")
     write_idx(images, X[:2, 1], shape=(2**31, 28, 28))
     refused(tmp_path, images.name, "limits")
+    write_idx(images, X[:2, 1], shape=(8000, 1024, 1024))
+    refused(tmp_path, images.name, "too short")
     write_idx(images, X[:2, 1])
     images.write_bytes(images.read_bytes()[:-9])
     refused(tmp_path, images.name, "damaged")

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import io
 import json
 
@@ -22,6 +23,7 @@ def delimited(rows, separator=","):
 
 
 NAMED = [("input", "output"), *PAIRS]
+PIPED = "".join(f"| {x} | {y} |\n" for x, y in PAIRS)
 SAVED = {
     "clean.csv": delimited(NAMED),
     "bom.csv": "\ufeff" + delimited(NAMED),
@@ -48,6 +50,29 @@ SAVED = {
     "wrapped.json": json.dumps({"name": "synonyms", "examples": OBJECTS}),
     "mapping.json": json.dumps(EXPECTED),
     "columns.json": json.dumps({"input": [x for x, _ in PAIRS], "output": [y for _, y in PAIRS]}),
+    "target.json": json.dumps({"canary": "x", "examples": OBJECTS}).replace("output", "target"),
+    "relation.json": json.dumps(
+        {"templates": ["{} is"], "samples": [{"subject": x, "object": y} for x, y in PAIRS]}
+    ),
+    "nested.json": json.dumps({"data": {"rows": OBJECTS}}),
+    "with a header.json": json.dumps(NAMED),
+    **{
+        f"pandas {orient}.json": pd.DataFrame(OBJECTS).to_json(orient=orient)
+        for orient in ("split", "index", "table")
+    },
+    "lines.txt": "\n".join(map(json.dumps, OBJECTS)),
+    "tabs.txt": delimited(PAIRS, "\t"),
+    "commas.txt": delimited(PAIRS),
+    "old line ends.csv": delimited(NAMED).replace("\n", ""),
+    "quoted by R.tsv": "".join(f'"{x}"\t"{y}"\n' for x, y in NAMED),
+    "metadata.csv": "Author:,me\n" + delimited(NAMED),
+    "bare with a long title.csv": "Synonyms, second try\n\n" + delimited(PAIRS),
+    "questions.csv": delimited([("Answer", "Question"), *(pair[::-1] for pair in PAIRS)]),
+    "labels.csv": delimited([("text", "label"), *PAIRS]),
+    "table.md": "# Words\n\n| **Input** | Output |\n|:--|--:|\n" + PIPED + "\nThe end.",
+    "unnamed.md": "| Left | Right |\n|---|---|\n" + PIPED,
+    "fenced.csv": f"```csv\n{delimited(NAMED)}```\n",
+    "table.txt": "| input | output |\n| --- | --- |\n" + PIPED,
     "lines.jsonl": "\n\n".join(map(json.dumps, OBJECTS)),
 }
 
@@ -77,6 +102,48 @@ def test_input_and_output_can_be_a_pair_of_antonyms(tmp_path, header, odd):
     assert read(tmp_path, "t.csv", delimited(header + pairs)).items == load_task(pairs).items
 
 
+@pytest.mark.parametrize("above", [1, 3])
+@pytest.mark.parametrize(
+    "odd", [("output", "input"), ("question", "answer"), ("positive", "negative")]
+)
+def test_a_pair_near_the_top_that_reads_like_a_header_is_a_pair(tmp_path, above, odd):
+    pairs = [*PAIRS[:above], odd, ("up", "down")]
+    assert read(tmp_path, "t.csv", delimited(pairs)).items == load_task(pairs).items
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "pairs"),
+    [
+        ("t.tsv", 'input\toutput\n"Stop," he said\tx\n', {'"Stop," he said': "x"}),
+        ("t.tsv", 'input\toutput\n"Stop"\tx\n', {'"Stop"': "x"}),
+        ("t.tsv", '"Go\tx\non"\ty\n', {'"Go': "x", 'on"': "y"}),
+        ("t.tsv", 'input\toutput\n"""Stop"""\tx\n', {'"Stop"': "x"}),
+        ("t.csv", 'input,output\n"Now I sing.\nThen, I",sang\n', {"Now I sing.\nThen, I": "sang"}),
+        ("t.csv", 'input,output\n"Hi, you\nthere",x\n', {"Hi, you\nthere": "x"}),
+        ("t.csv", 'input,output\n "a, b" , "one\ntwo"\n', {"a, b": "one\ntwo"}),
+        ("t.csv", "input,output\n" + "a" * 200_000 + ",b", {"a" * 200_000: "b"}),
+        ("t.md", '|input|output|\n|-|-|\n|"a" \\| b|c|', {'"a" | b': "c"}),
+        ("t.jsonl", '{"input": "go", "output": "went"}\n', {"go": "went"}),
+        ("t.jsonl", '["go", "went"]\n', {"go": "went"}),
+        ("t.json", '{"question": "go", "answer": ["went"]}', {"go": "went"}),
+        (
+            "t.json",
+            '{"input": "output", "output": "input"}',
+            {"input": "output", "output": "input"},
+        ),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_quotes_long_cells_and_lone_records_give_what_was_meant(tmp_path, name, text, pairs):
+    assert read(tmp_path, name, text).items == load_task(list(pairs.items())).items
+
+
+def test_a_task_of_plain_pairs_hashes_as_its_pairs_alone():
+    """Stored runs derive their seeds from this."""
+    held = json.dumps([[[given, list(outputs)] for given, outputs in EXPECTED.items()]])
+    assert load_task(PAIRS).digest == hashlib.sha256(held.encode()).hexdigest()
+
+
 @pytest.mark.parametrize("columns", [["Input", "Output"], ["word", "synonym"]])
 def test_a_frame_is_a_task(columns):
     assert load_task(pd.DataFrame(PAIRS, columns=columns)).items == load_task(PAIRS).items
@@ -95,18 +162,44 @@ def test_any_words_survive_any_separator(tmp_path_factory, pairs, separator):
     ("name", "text", "message"),
     [
         ("t.csv", "", "is empty"),
-        ("t.csv", "input,answer,note\na,b,c\n", "no column 'output'"),
+        ("t.csv", "input,result,note\na,b,c\n", "no column 'output'.*'result', 'note'.*--field"),
         ("t.csv", "input\na\nb\n", "no column 'output'"),
         ("t.csv", "input,output\na,b\nc,\n", "line 3: the output is empty"),
         ("t.csv", 'input,output\na,"b\nc,d\n', "line 2: .*never closed"),
         ("t.csv", "a,b\nc\ne,f\ng,h\n", "line 2 has 1"),
         ("t.csv", 'input,output\n"a,b\nc,d\ne",f\n', "line 2: .*never closed"),
         ("t.csv", "1,5;2\n3;4,5\n", "ambiguous"),
-        ("t.json", '[{"input": "a"}]', "entry 1 has the keys 'input'"),
+        ("t.json", '[{"input": "a"}]', "no field 'output'; its fields are 'input'"),
         ("t.json", '[{"input": "a", "output": null}]', "entry 1: the output is empty"),
         ("t.jsonl", '{"input": "a", "output": "b"}\n{"input"', "line 2 is not valid JSON"),
-        ("t.json", "3", "holds no pairs"),
+        ("t.csv", "input,output\n", "is empty"),
+        ("t.csv", 'input,output\n"Stop" he said,speech\n', "line 2: .*text follows it"),
+        ("t.csv", 'input,output\na,"b\nc,d\ne,"f\n', "line 2: .*never closed"),
+        ("t.csv", 'input,output\nbig,"\nhuge,"\n', "line 2: .*never closed"),
+        ("t.csv", "hot,cold\ninput,output\nup,down\n", "line 2 could be the header"),
+        ("t.csv", "a,b,\nc,,d\ne,f,\n", "line 2 .*same columns"),
+        ("t.csv", "input,output,Input\na,b,c\n", "two columns named 'input'"),
+        ("t.csv", "question,answer,response\na,b,c\n", "'answer', 'response'.*--field output="),
+        ("t.json", '{"big": "large", "big": "huge"}', "'big' more than once"),
+        ("t.jsonl", '["a", "b"]\n{"input": "a", "input": "b"}', "line 2: .*more than once"),
+        ("t.json", '[{"input": "a", "Input": "b", "output": "c"}]', "entry 1: .*one name"),
+        ("t.json", '{"verb": ["go", "see"], "past": ["went", "saw"]}', "'verb', 'past'.*--field"),
+        ("t.json", '{"en": ["a", "b", "c"], "fr": ["d", "e", "f"]}', "'en', 'fr'.*--field"),
+        ("t.json", '{"en": {"0": "a"}, "fr": {"0": "d"}}', "'en', 'fr'.*--field"),
+        ("t.json", '{"input": ["a", "b"], "output": ["c"]}', "unequal lengths"),
+        ("t.jsonl", '{"en": "one", "fr": "un"}', "'en', 'fr'.*--field"),
+        ("t.json", '{"train": [["a", "b"]], "test": [["c", "d"]]}', "'train', 'test'"),
+        ("t.json", '[["\\ud83d", "b"]]', "entry 1: .*surrogate"),
+        ("t.json", "[" * 100_000, "nested too deeply"),
+        ("t.md", "|a|b|\n|-|-|\n|c|d|\n\n|x|y|\n|-|-|\n|e|f|\n", "line 1 and in .*line 5"),
+        ("t.csv.gz", "input,output\n", "Cannot unpack"),
+        ("t.csv", "classes,answer_index\n[1],0\n", "no column 'input'"),
+        ("t.md", "|input|output|\n|-|-|\n|a|b|c\n", "line 3 has 3 cells"),
+        ("t.csv", "input,output\na\0,b\n", "line 2 has a NUL"),
+        ("t.xls", "x", "not read"),
+        ("t.json", "3", "holds no items"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_task_gets_its_cause(tmp_path, name, text, message):
     with pytest.raises(InputError, match=message):

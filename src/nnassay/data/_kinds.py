@@ -1,12 +1,13 @@
-"""The kinds of item that a language model is scored on."""
+"""The kinds of item that a language model is scored on, and how a pair is written out."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
 from nnassay._seeds import digest
 
+_FIELD = r"\{(?:input|output)\}"
 _NAME_LENGTH = 60
 _LETTER = re.compile(r"\s*\(?([A-Z])[).:]?\s*")
 
@@ -160,3 +161,34 @@ class Text(TaskItem):
     @property
     def question(self) -> str:
         return self.text
+
+
+class Template:
+    """How a pair is written. The space before the output belongs to the answer's first token."""
+
+    DEFAULT = " {input} -> {output}\n"
+
+    def __init__(self, template: str) -> None:
+        self._before, between, self._after = re.split(_FIELD, template)
+        self._arrow = between.rstrip(" ")
+        self.gap = between[len(self._arrow) :]
+
+    @staticmethod
+    def checked(template: str, *, has_examples: bool = True) -> str:
+        """The template, for a setting's validator. Raises `ValueError` if it cannot serve."""
+        if re.findall(_FIELD, template) != ["{input}", "{output}"]:
+            raise ValueError("It needs {input} and then {output}, once each")
+        if has_examples and template.startswith("{input}") and template.endswith("{output}"):
+            raise ValueError("Its examples would run together: end it with a line break")
+        return template
+
+    def parts(self, items: Sequence[Item]) -> list[str]:
+        """Examples and then a query (the last item), cut after each arrow."""
+        answers = ["", *(self.gap + item.outputs[0] + self._after for item in items[:-1])]
+        return [
+            f"{answer}{self._before}{item.input}{self._arrow}"
+            for answer, item in zip(answers, items, strict=True)
+        ]
+
+    def prompt(self, items: Sequence[Item]) -> str:
+        return "".join(self.parts(items))

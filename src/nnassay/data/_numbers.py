@@ -14,6 +14,9 @@ from nnassay.data._table import Table
 Decimal = Literal["point", "comma"]
 
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_BLANKS = {"", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "none", "null"} | {
+    sign + word for sign in ("", "+", "-") for word in ("inf", "infinity")
+}
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 _PLAIN = r"-?[0-9]{1,30}([MARK][0-9]{1,30})?([eE][+-]?[0-9]{1,2})?"
 _LIKE_THOUSANDS = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}([eE].*)?"
@@ -27,28 +30,34 @@ def _number(decimal: str, thousands: str) -> re.Pattern[str]:
 _FORMS: dict[Decimal, re.Pattern[str]] = {"point": _number(".", ","), "comma": _number(",", ".")}
 
 
-def to_numbers(table: Table, column: str, decimal: Decimal | None = None) -> NDArray[np.float64]:
+def to_numbers(
+    table: Table, column: str, decimal: Decimal | None = None, *, blanks: bool = False
+) -> NDArray[np.float64]:
     """The column as finite numbers. Yes/no and true/false are 1 and 0, and 85% is 0.85.
 
     Args:
         decimal: The decimal mark. By default it is read off the column as a whole.
+        blanks: Whether a cell that is empty, NA, NaN, null or infinite gives NaN, and no error.
     """
     cells = table.cells[column]
     if pd.api.types.is_numeric_dtype(cells):
         numbers = cells.to_numpy(dtype=float, na_value=np.nan)
-    elif (plain := _plain_numbers(cells, decimal)) is not None:
+    elif _holds_only_text(cells) and (plain := _plain_numbers(cells, decimal)) is not None:
         numbers = plain
     else:
         numbers = _any_numbers(table, column, decimal)
-    if not np.isfinite(numbers).all():
-        row = int(np.argmin(np.isfinite(numbers)))
-        cell = str(cells.iloc[row])
-        fault = f"{cell!r}, which is not a finite number" if cell else "empty"
-        raise InputError(
-            f"{table.place(row)}: the {column} is {fault}. Correct it, using one decimal mark "
-            "throughout, or remove the row and its partners."
-        )
-    return numbers
+    faulty = np.flatnonzero(~np.isfinite(numbers))
+    for row, cell in zip(faulty.tolist(), cells.iloc[faulty].tolist(), strict=True):
+        said = "" if pd.isna(cell) else str(cell)
+        if not (blanks and said.strip().casefold() in _BLANKS):
+            fault = f"{said[:40]!r}, which is not a finite number" if said else "empty"
+            fix = "Correct it, using one decimal mark throughout." if said else "Fill it in."
+            raise InputError(f"{table.place(row)}: the {column} is {fault}. {fix}")
+    return np.where(np.isfinite(numbers), numbers, np.nan) if len(faulty) else numbers
+
+
+def _holds_only_text(cells: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(cells) == "string"
 
 
 def _plain_numbers(cells: pd.Series, decimal: Decimal | None) -> NDArray[np.float64] | None:
@@ -69,9 +78,12 @@ def _plain_numbers(cells: pd.Series, decimal: Decimal | None) -> NDArray[np.floa
 
 def _any_numbers(table: Table, column: str, decimal: Decimal | None) -> NDArray[np.float64]:
     codes, distinct = table.cells[column].factorize(use_na_sentinel=False)
-    texts = [_tidy(str(cell)) for cell in distinct]
+    # A sheet or a JSON file may have true numbers among its texts, and no mark bears on those.
+    cells = distinct.tolist()
+    texts = ["" if isinstance(cell, float) else _tidy(str(cell)) for cell in cells]
     mark = decimal or _decimal_mark(texts, table, codes)
-    numbers = np.array([_parse(text, mark) for text in texts])[codes]
+    pairs = zip(cells, texts, strict=True)
+    numbers = np.array([c if isinstance(c, float) else _parse(t, mark) for c, t in pairs])[codes]
     percent = np.array([text.endswith("%") for text in texts])[codes]
     if percent.any() and (bare := ~percent & (np.abs(numbers) > 1)).any():
         raise InputError(

@@ -1,49 +1,49 @@
-"""Reads a delimited table as people save it: any separator, letter case, title or blank rows."""
+"""Reads a table of results: the wanted columns, from any format and in any letter case."""
 
-import csv
 import hashlib
+import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import islice
-from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nnassay._errors import InputError, first_line
-from nnassay.data._text import path_of, read_text
+from nnassay.data._files import Limit, open_rows, path_of
+from nnassay.data._grids import Grid, Header, column_key, column_name, find_header, widest_header
+from nnassay.data._json import Json, listed, records_in, under_header
 
-SEPARATORS = ("\t", ",", ";", "|")
 MAX_ROWS = 5_000_000
-_ROWS_ABOVE_HEADER = 100
-_ROWS_LIKE_DATA = 3
 _CELLS_A_BATCH = 200_000
-_LINE = re.compile(r".*\n|.+")
-_FILLED_ROW = re.compile(r'(?:[^\s,;|"]|"[^"]*+")(?:[^"\n]++|"[^"]*+")*+')
+_NESTED = (list, tuple, dict, np.ndarray)
 
 
 @dataclass(frozen=True)
 class Table:
-    """A user's table, with lower-case column names.
+    """A user's table, with each column under its `column_key`.
 
     Attributes:
-        cells: The wanted columns. A file's cells are text, and its index holds line numbers.
+        cells: The wanted columns. Those of a text file are text. The index numbers the rows.
         source: How a message names the table.
-        separator: What a file's columns were split at; None for a DataFrame.
+        separator: What a text file's columns were split at; None where cells have types.
         notes: What was passed over in reading it.
+        unit: What the index counts, if not a text file's lines.
     """
 
     cells: pd.DataFrame
     source: str
     separator: str | None = None
     notes: tuple[str, ...] = ()
+    unit: str = "row"
 
     def place(self, position: int) -> str:
         """Where a row is, in the user's terms."""
-        return f"{self.source}, {'line' if self.separator else 'row'} {self.cells.index[position]}"
+        unit = "line" if self.separator else self.unit
+        return f"{self.source}, {unit} {self.cells.index[position]}"
 
 
 def load_table(
@@ -58,41 +58,32 @@ def load_table(
         raise InputError(
             f"The rows make no table: {first_line(error)}. Give a DataFrame, or a file's path."
         ) from None
-    return _of_frame(frame, required, optional)
+    return _of_frame(frame, "The table", required, optional)
 
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Table:
     """The wanted columns of the table whose header holds every required name.
 
     Args:
-        optional: Names, or patterns such as `*_gap`.
+        required: Names. With none, the header is the first row that is as wide as the rest.
+        optional: Names, or patterns such as `*_gap`. `*` takes every other column that has a
+            name, and numbers a name that comes again: `name`, `name.1`.
     """
-    text = read_text(path)
-    if has_more_rows(text, MAX_ROWS):
-        raise _too_long(str(path))
-    table = find_table(text, str(path), required, optional)
-    if table is None:
-        raise missing_columns(text, str(path), required)
+    limit = Limit(MAX_ROWS, "rows")
+    held = open_rows(path, limit, of_words=False)
+    if isinstance(held, list):
+        table = _of_grids(held, str(path), required, optional)
+    elif isinstance(held, Json):
+        frame, unit = _json_frame(held, required)
+        table = _of_frame(frame, str(path), required, optional, unit)
+    else:
+        frame = with_index_as_columns(held)
+        table = _of_frame(frame.set_axis(range(1, len(frame) + 1)), str(path), required, optional)
+    if not len(table.cells):
+        raise InputError(f"{path} has a header and no rows. Add the rows below the header.")
+    if len(table.cells) > MAX_ROWS:
+        raise limit.error(path)
     return table
-
-
-def has_more_rows(text: str, limit: int) -> bool:
-    """Whether a table is past a limit wherever its header stands. This keeps no cell."""
-    most = limit + _ROWS_ABOVE_HEADER
-    return text.count("\n") >= most and any(islice(_FILLED_ROW.finditer(text), most, None))
-
-
-def _of_frame(frame: pd.DataFrame, required: Sequence[str], optional: Sequence[str]) -> Table:
-    """The wanted columns of a DataFrame, in whatever letter case it names them."""
-    # A groupby leaves seeds and items in the index, and they are units all the same.
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(levels) if levels else frame
-    names = [column_name(column) for column in frame.columns]
-    if missing := [name for name in required if name not in map(_key, names)]:
-        raise _lacks("The table", missing, names, required)
-    places = _places(names, [*required, *optional], "The table")
-    cells = frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
-    return Table(cells, "The table", notes=_unused(names, places))
 
 
 def table_digest(rows: pd.DataFrame) -> str:
@@ -100,170 +91,171 @@ def table_digest(rows: pd.DataFrame) -> str:
     return hashlib.sha256(pd.util.hash_pandas_object(rows, index=False).to_numpy().data).hexdigest()
 
 
-def find_table(
-    text: str,
+def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """A groupby leaves seeds and items in the index, and they are columns all the same."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return frame.reset_index(levels) if levels else frame
+
+
+def _of_frame(
+    frame: pd.DataFrame,
     source: str,
     required: Sequence[str],
-    optional: Sequence[str] = (),
-    *,
-    of_words: bool = False,
-) -> Table | None:
-    """The table under the first row that holds every required name, if there is such a row.
-
-    Args:
-        of_words: Whether cells are free text, as a task's are, so that a row which reads like
-            the header may be data. In a table of results it never is.
-    """
-    for separator in SEPARATORS:
-        above: list[list[str]] = []
-        for line, cells in islice(rows_of(text, separator), _ROWS_ABOVE_HEADER):
-            names = [column_name(cell) for cell in cells]
-            if not set(required) <= set(map(_key, names)):
-                above.append(cells)
-                continue
-            alike = sum(sum(map(bool, row)) == sum(map(bool, cells)) for row in above)
-            if of_words and alike > _ROWS_LIKE_DATA:
-                break  # a pair that happens to be "input, output", in a list of antonyms
-            places = _places(names, [*required, *optional], source)
-            skipped = (f"The {len(above)} line(s) above the header on line {line} were not read.",)
-            notes = _unused(names, places) + skipped * bool(alike)
-            rows = islice(rows_of(text, separator, source), len(above) + 1, None)
-            body = _body(rows, separator, names, places, source)
-            body = body if of_words else body.drop(_repeated_headers(body))
-            if body.empty:
-                raise InputError(
-                    f"{source} has a header and no rows. Add the rows below the header."
-                )
-            if len(body) > MAX_ROWS:
-                raise _too_long(source)
-            return Table(body, source, separator, notes)
-    return None
+    optional: Sequence[str],
+    unit: str = "row",
+) -> Table:
+    frame = with_index_as_columns(frame)
+    names = list(frame.columns)
+    if not _holds(names, required):
+        raise _lacks(source, names, required)
+    places = _places(names, required, optional, source)
+    cells = frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
+    for name in cells.columns[cells.dtypes == np.dtype(object)]:
+        if any(issubclass(kind, _NESTED) for kind in set(map(type, cells[name]))):
+            cells = cells.assign(**{name: cells[name].map(_flat)})
+    return Table(cells, source, notes=_unused(names, places), unit=unit)
 
 
-def missing_columns(text: str, source: str, required: Sequence[str]) -> InputError:
-    """The error for a file without the required header, built on the row most like one."""
-    rows = [
-        [column_name(cell) for cell in cells]
-        for separator in SEPARATORS
-        for _, cells in islice(rows_of(text, separator), _ROWS_ABOVE_HEADER)
-    ]
-    if not rows:
-        return InputError(f"{source} is empty. It needs the columns {', '.join(required)}.")
-    names = max(rows, key=lambda row: (len(set(required) & set(map(_key, row))), len(row)))
-    return _lacks(
-        source, [name for name in required if name not in map(_key, names)], names, required
-    )
+def _flat(cell: Any) -> Any:
+    if isinstance(cell, np.ndarray):
+        cell = cell.tolist()
+    return json.dumps(cell, default=str, skipkeys=True) if isinstance(cell, _NESTED) else cell
 
 
-def rows_of(
-    text: str, separator: str, source: str | None = None
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row that holds anything, with the line that it starts on and its cells trimmed.
-
-    Args:
-        source: Names the file once the separator is settled. Broken quoting is then an error,
-            where under a separator that is only being tried it is to be expected.
-    """
-    # A StringIO would copy the text, at four bytes a character.
-    lines = map(itemgetter(0), _LINE.finditer(text))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    line, fault = 1, None
+def _json_frame(file: Json, required: Sequence[str]) -> tuple[pd.DataFrame, str]:
+    """The records, numbered, and what that number counts."""
+    values = file.values()
+    numbers: Sequence[int] = [line for line, _ in values]
+    records, unit = [value for _, value in values], "line"
+    whole = records[0] if len(records) == 1 else None
+    if isinstance(whole, Mapping):
+        whole = _json_records(whole, file.source, required)
+    if isinstance(whole, list):
+        headed = whole and isinstance(whole[0], list)
+        records = under_header(whole, file.source) if headed else whole
+        numbers, unit = range(1, len(records) + 1), "entry"
+    for number, record in zip(numbers, records, strict=True):
+        if not isinstance(record, Mapping):
+            raise InputError(
+                f"{file.source}, {unit} {number} is no record. Give each row as an object, "
+                "with a key for each column."
+            )
     try:
-        for row in reader:
-            if source and reader.line_num > line and _swallows_rows(row, separator):
-                fault = "a quoted cell runs over lines that look like rows"
-                break
-            cells = [*map(str.strip, row)]
-            if any(cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        fault = str(error)
-    if source and fault:
-        raise InputError(
-            f"{source}, line {line}: {fault}, so a quote may be never closed. Close it, or write "
-            'it as "" inside a quoted cell.'
-        )
+        return _with_types(pd.DataFrame(records, numbers, dtype=object)), unit
+    except (OverflowError, UnicodeError) as error:
+        raise InputError(f"{file.source} has a bad value: {first_line(error)}.") from None
 
 
-def _swallows_rows(row: list[str], separator: str) -> bool:
-    later = (line for cell in row for line in cell.split("\n")[1:])
-    return any(line.count(separator) >= max(len(row) - 1, 1) for line in later)
+def _json_records(held: Mapping[str, Any], source: str, required: Sequence[str]) -> Any:
+    if required and (found := records_in(held, source, lambda keys: _holds(keys, required))):
+        return found
+    # With no name to go by, the shape decides: a list of records, or else columns.
+    if found := records_in(held, source, lambda _: False):
+        return found
+    return records_in(held, source, lambda _: True)
 
 
-def _unused(names: list[str], places: dict[str, int]) -> tuple[str, ...]:
-    others = [name for name in names if name and _key(name) not in places]
-    return (f"These columns were not used: {', '.join(others)}.",) * bool(others)
+def _with_types(frame: pd.DataFrame) -> pd.DataFrame:
+    """Columns with a gap stay as they are: as floats, long seeds would lose digits."""
+    whole = frame.columns[frame.notna().all()]
+    return frame.assign(**{name: frame[name].infer_objects() for name in whole})
 
 
-def column_name(cell: object) -> str:
-    """A header cell as columns are compared."""
-    return str(cell).strip().casefold()
+def _of_grids(
+    grids: Sequence[Grid], source: str, required: Sequence[str], optional: Sequence[str]
+) -> Table:
+    header = (
+        find_header(grids, lambda row: _holds(row.names, required))
+        if required
+        else widest_header(grids)
+    )
+    if header is None:
+        raise _no_header(grids, source, required)
+    grid = header.grid
+    places = _places(header.names, required, optional, grid.source)
+    body = _body(header, places)
+    body = body.drop(_repeated_headers(body, header, places))
+    notes = (*_unused(header.names, places), *header.notes)
+    cells = body if grid.separator else _with_types(body)
+    return Table(cells, grid.source, grid.separator, notes, grid.unit)
 
 
-def _key(name: str) -> str:
-    """`init seed` and `init-seed` are `init_seed`."""
-    return name.replace(" ", "_").replace("-", "_")
+def _body(header: Header, places: dict[str, int]) -> pd.DataFrame:
+    """Text is packed into Arrow a batch at a time, since a Python string costs 50 bytes more."""
+    dtype = "string[pyarrow]" if header.grid.separator else object
+    numbers: list[int] = []
+    flat: list[Any] = []
+
+    def batch() -> pd.DataFrame:
+        width = len(flat) // len(numbers) if numbers else 1
+        columns = {name: flat[place::width] for name, place in places.items()}
+        return pd.DataFrame(columns, pd.Index(numbers, dtype=int), dtype=dtype)
+
+    batches = []
+    for number, cells in header.rows():
+        numbers.append(number)
+        flat += cells
+        if len(flat) >= _CELLS_A_BATCH:
+            batches.append(batch())
+            numbers, flat = [], []
+    return pd.concat([*batches, batch()])
 
 
-def _repeated_headers(body: pd.DataFrame) -> pd.Index:
+def _repeated_headers(body: pd.DataFrame, header: Header, places: dict[str, int]) -> pd.Index:
     """The header comes again where files were joined."""
-    for name in body.columns:
-        spellings = [cell for cell in body[name].unique().tolist() if _key(cell.casefold()) == name]
+    for name, place in places.items():
+        key = column_key(header.names[place])
+        spellings = [cell for cell in body[name].unique().tolist() if column_key(cell) == key]
         body = body[body[name].isin(spellings)]
     return body.index
 
 
-def _body(
-    rows: Iterable[tuple[int, list[str]]],
-    separator: str,
-    names: list[str],
-    places: dict[str, int],
-    source: str,
-) -> pd.DataFrame:
-    """Packed into Arrow a batch at a time, since a Python string costs 50 bytes more."""
-    width = max(i for i, name in enumerate(names) if name) + 1
-    batches, lines, flat = [], [], []
-    for line, cells in rows:
-        if len(cells) != width:
-            if len(cells) > len(names) and any(cells[width:]):
-                raise InputError(
-                    f"{source}, line {line} has {len(cells)} cells, and the header {len(names)}. "
-                    f"Put quotes around any cell that holds {separator!r}."
-                )
-            cells = (cells + [""] * width)[:width]
-        lines.append(line)
-        flat += cells
-        if len(flat) >= _CELLS_A_BATCH:
-            batches.append(_batch(lines, flat, width, places))
-            lines, flat = [], []
-    return pd.concat([*batches, _batch(lines, flat, width, places)])
+def _holds(names: Collection[Any], required: Sequence[str]) -> bool:
+    return set(map(column_key, required)) <= set(map(column_key, names))
 
 
-def _batch(lines: list[int], flat: list[str], width: int, places: dict[str, int]) -> pd.DataFrame:
-    columns = {name: flat[place::width] for name, place in places.items()}
-    return pd.DataFrame(columns, pd.Index(lines, dtype=int), dtype="string[pyarrow]")
+def _places(
+    names: Sequence[Any], required: Sequence[str], optional: Sequence[str], source: str
+) -> dict[str, int]:
+    """The position of each wanted column, under its key."""
+    positions: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        if key := column_key(name):
+            positions.setdefault(key, []).append(position)
+    patterns = [pattern for pattern in optional if pattern != "*"]
+    wanted = [*map(column_key, required)]
+    wanted += [key for pattern in patterns for key in positions if fnmatchcase(key, pattern)]
+    if twice := next((key for key in wanted if len(positions[key]) > 1), None):
+        raise InputError(f"{source} has two columns named '{twice}'. Rename or remove one.")
+    return {
+        f"{key}.{repeat}" if repeat else key: position
+        for key in [*wanted, *(positions if "*" in optional else ())]
+        for repeat, position in enumerate(positions[key])
+    }
 
 
-def _too_long(source: str) -> InputError:
-    return InputError(f"{source} has more than {MAX_ROWS:,} rows, the limit. Split it.")
+def _unused(names: Sequence[Any], places: dict[str, int]) -> tuple[str, ...]:
+    used = set(places.values())
+    others = [name for at, name in enumerate(map(column_name, names)) if name and at not in used]
+    return (f"These columns were not used: {', '.join(others)}.",) if others else ()
 
 
-def _places(names: list[str], wanted: Sequence[str], source: str) -> dict[str, int]:
-    names = [_key(name) for name in names]
-    found = [name for pattern in wanted for name in names if fnmatchcase(name, pattern)]
-    for name in found:
-        if names.count(name) > 1:
-            raise InputError(f"{source} has two columns named '{name}'. Rename or remove one.")
-    return {name: names.index(name) for name in found}
+def _no_header(grids: Sequence[Grid], source: str, required: Sequence[str]) -> InputError:
+    """The error for a file without the required header, built on the row most like one."""
+    rows = [cells for grid in grids for _, cells in grid.head]
+    if not rows:
+        needs = f"It needs the columns {', '.join(required)}." if required else "Add its rows."
+        return InputError(f"{source} is empty. {needs}")
+    if not required:
+        return InputError(f"{source} has no header. Name its columns in the first row.")
+    keys = set(map(column_key, required))
+    names = max(rows, key=lambda row: (len(keys.intersection(map(column_key, row))), len(row)))
+    return _lacks(source, names, required)
 
 
-def _lacks(
-    source: str, missing: list[str], names: list[str], required: Sequence[str]
-) -> InputError:
-    found = ", ".join(repr(name[:40]) for name in names[:12])
+def _lacks(source: str, names: Sequence[Any], required: Sequence[str]) -> InputError:
+    missing = [name for name in required if not _holds(names, [name])]
     return InputError(
         f"{source} has no column {' or '.join(map(repr, missing))}; its header seems to be "
-        f"{found}. Name the columns {', '.join(required)}, and separate them with commas, "
-        "semicolons or tabs."
+        f"{listed([*map(column_name, names)]) or 'empty'}. Name the columns {', '.join(required)}."
     )

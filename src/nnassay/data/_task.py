@@ -1,30 +1,22 @@
-"""A task: inputs with their right answers. Built-in ones are files like any user's."""
+"""A task: items of one kind, their groups of dependent items, and their splits."""
 
-import os
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from itertools import permutations
-from numbers import Real
+from functools import cached_property
+from itertools import permutations, zip_longest
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from nnassay._errors import InputError
-from nnassay._seeds import digest
+from nnassay._seeds import derive_seed, digest
 from nnassay.data._kinds import Choice, Completion, Contrast, Item, TaskItem
-from nnassay.data._pairs import MAX_PAIRS, Record, read_pairs, records_of, too_many_pairs
-from nnassay.data._table import column_name
-from nnassay.data._text import path_of, read_text
 
-TaskSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
-
-_HOME = Path(__file__).parent
+_MIN_SELECT, _MIN_TEST = 5, 10
+_MAX_FIT = 200
 _OPPOSITES = {
     ("positive", "negative"),
     ("pos", "neg"),
@@ -179,85 +171,49 @@ def _contrast(item: TaskItem, positive: Completion | None, negative: Completion 
     return Contrast(positive, negative, **{name: getattr(item, name) for name in kept})
 
 
-def load_task(source: TaskSource | Task, fields: Mapping[str, str] | None = None) -> Task:
-    """A built-in task by name, a user's file, or pairs given in Python."""
-    if isinstance(source, Task):
-        return source
-    if fields:
-        raise InputError("Fields cannot be mapped yet. Name them 'input' and 'output'.")
-    if isinstance(source, list | tuple) and source and all(isinstance(i, TaskItem) for i in source):
-        return Task.of("task", source)
-    if isinstance(source, pd.DataFrame):
-        bare = source.shape[1] == 2 and not {"input", "output"} & set(map(column_name, source))
-        pairs = source.itertuples(index=False) if bare else source.to_dict("records")
-        return _task("task", records_of(pairs, "The task"))
-    if not isinstance(source, str | os.PathLike):
-        return _task("task", records_of(source, "The task"))
-    built_in = {path.stem: path for path in sorted((_HOME / "tasks").glob("*.csv"))}
-    path = built_in[source] if isinstance(source, str) and source in built_in else path_of(source)
-    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises on an overlong name)
+@dataclass(frozen=True)
+class Split:
+    """Three disjoint sets of items, each in random order, and how many items are in none."""
+
+    fit: tuple[Any, ...]
+    select: tuple[Any, ...]
+    test: tuple[Any, ...]
+    unused: int
+
+
+def split_task(task: Task, *, shots: int, max_select: int, max_test: int, seed: int) -> Split:
+    """Gives fit a quarter of the task or more, and the rest to test and select, two to one.
+
+    Each of the task's `clusters` stays in one split. A split takes one item from each of its
+    clusters before it takes a second from any, so that its items are as independent as they can be.
+    """
+    groups = _groups(task)
+    least = shots + 1 + _MIN_SELECT + _MIN_TEST
+    if len(groups) < least:
+        or_fewer = ", or lower --shots" if shots else ""
         raise InputError(
-            f"No task '{source}': there is no such file, and the built-in tasks are "
-            f"{', '.join(built_in)}."
+            f"The task '{task.name}' is too small to split: it has {len(groups)} independent "
+            f"{task.kind.plural}, and needs {least} ({shots + 1} to fit with {shots} examples a "
+            f"prompt, {_MIN_SELECT} to select and {_MIN_TEST} to test). Add more{or_fewer}."
         )
-    return _task(path.stem, *read_pairs(path))
+    rng = np.random.default_rng(derive_seed(seed, "split", task.digest))
+    groups = [groups[i] for i in rng.permutation(len(groups))]
+    spare = len(groups) - max(shots + 1, min(len(groups) // 4, len(groups) - 15))
+    tests = min(max_test, spare * 2 // 3)
+    selects = min(max_select, spare - tests)
+
+    def take(chosen: list[list[Any]], most: int) -> tuple[Any, ...]:
+        turned = [[group[i] for i in rng.permutation(len(group))] for group in chosen[:most]]
+        return tuple(item for rank in zip_longest(*turned) for item in rank if item)[:most]
+
+    test = take(groups[:tests], max_test)
+    select = take(groups[tests : tests + selects], max_select)
+    fit = take(groups[tests + selects :], max(_MAX_FIT, shots + 1))
+    return Split(fit, select, test, len(task.items) - len(fit) - len(select) - len(test))
 
 
-def load_tasks(given: Any, fields: Mapping[str, str] | None = None) -> list[Task]:
-    """One task, or each of a list of names and files."""
-    listed = isinstance(given, list | tuple) and len(given) > 0
-    several = listed and all(isinstance(each, str | os.PathLike) for each in given)
-    tasks: dict[str, Task] = {}
-    for task in (load_task(each, fields) for each in (given if several else [given])):
-        if tasks.setdefault(task.name, task) is not task:
-            raise InputError(f"Two tasks are named '{task.name}'. Drop one, or rename its file.")
-    return list(tasks.values())
-
-
-@cache
-def bank_tasks() -> tuple[Task, ...]:
-    """The varied tasks whose prompts give a map its task-free rows."""
-    return tuple(load_task(path) for path in sorted((_HOME / "bank").glob("*.csv")))
-
-
-def bank_prose() -> list[str]:
-    """The plain paragraphs that give a map the rest of its task-free rows."""
-    return read_text(_HOME / "bank" / "prose.txt").splitlines()
-
-
-def _task(name: str, records: Iterable[Record], notes: Sequence[str] = ()) -> Task:
-    answers: dict[str, set[str]] = {}
-    for count, (place, given, wanted) in enumerate(records, 1):
-        if count > MAX_PAIRS:
-            raise too_many_pairs(place)
-        outputs = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]
-        known = answers.setdefault(_word(given, "input", place), set())
-        known.update(_word(output, "output", place) for output in outputs)
-    items = tuple(Item(given, tuple(sorted(answers[given]))) for given in sorted(answers))
-    return Task(name, items, tuple(notes))
-
-
-def _word(cell: Any, column: str, place: str) -> str:
-    if isinstance(cell, bool):
-        return str(cell).lower()
-    word = str(cell).strip() if isinstance(cell, str | Real) and cell == cell else ""
-    if not word:
-        raise InputError(f"{place}: the {column} is empty or not text. Fill it in, or remove it.")
-    if "\n" in word and column == "output":
-        raise InputError(
-            f"{place}: the output runs over several lines, which may come from a quote that is "
-            "never closed. Keep each answer on one line."
-        )
-    return unicodedata.normalize("NFC", word)
-
-
-def parse_fields(words: Iterable[str] | None) -> dict[str, str]:
-    """The `fields` that the words of `--field ROLE=NAME` stand for."""
-    fields: dict[str, str] = {}
-    for word in words or ():
-        role, _, name = word.partition("=")
-        if not (role.strip() and name):
-            raise InputError(f"--field {word!r} is not ROLE=NAME. Write it like input=question.")
-        if fields.setdefault(role.strip(), name) != name:
-            raise InputError(f"--field names the role '{role}' twice. Drop one.")
-    return fields
+def _groups(task: Task) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for item in task.items:
+        groups[task.clusters[item.name]].append(item)
+    return list(groups.values())

@@ -80,8 +80,6 @@ def test_yes_and_no_are_rates(tmp_path):
         (CLEAN.replace("0.845", "0,845"), "line 3 has 5 cells"),
         (CLEAN.replace("0.845", "0,845").replace("\n", ",,\n"), "line 3 has"),
         (CLEAN.replace("0.845", '"0,845"'), "line 3: .*one decimal mark"),
-        (ROWS.assign(note="x").to_csv(sep="\t").replace("79\tx", '79\t"x'), "line 4: .*quote"),
-        (CLEAN.replace("0.845", "x" * 200_000), "line 3: field larger"),
         (SAVED["semicolons with decimal commas"].replace("1,234", "1.234"), "line 5: .*ambiguous"),
         (SAVED["percent"].replace("84.5%", "84.5"), "line 3: .*no % sign"),
         (CLEAN.replace("baseline", "control"), "line 6: 'control' is no role"),

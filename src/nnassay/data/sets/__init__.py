@@ -1,19 +1,24 @@
-"""Labelled examples for training: what `--data` names. One file reads each format."""
+"""Labelled examples for training: what `--data` names."""
 
 import os
 from pathlib import Path
 
 from nnassay._errors import InputError
-from nnassay.data._text import path_of
+from nnassay.data._files import path_of
+from nnassay.data.sets._arrays import cifar_batches, idx_files, read_cifar, read_idx, read_npz
 from nnassay.data.sets._built_in import BUILT_IN
-from nnassay.data.sets._cifar import cifar_batches, read_cifar
-from nnassay.data.sets._files import entries
-from nnassay.data.sets._idx import idx_files, read_idx
-from nnassay.data.sets._images import read_images
-from nnassay.data.sets._npz import read_npz
+from nnassay.data.sets._images import entries, read_images
 from nnassay.data.sets._set import DataSet, Examples, check_labels, data_set_of, labels_of
 
-__all__ = ["DataSet", "Examples", "check_labels", "data_set_of", "labels_of", "load_data_set"]
+__all__ = [
+    "BUILT_IN",
+    "DataSet",
+    "Examples",
+    "check_labels",
+    "data_set_of",
+    "labels_of",
+    "load_data_set",
+]
 
 _FORMS = (
     f"Give {' or '.join(BUILT_IN)}, an .npz file, or a folder that holds class folders of images, "

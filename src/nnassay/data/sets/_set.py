@@ -1,9 +1,11 @@
 """A data set in memory, and the checks that every one passes, whatever it was read from."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed, digest
 
+MAX_BYTES = 8 * 2**30
+MAX_EXAMPLES = 10_000_000
 _TEST_SHARE = 5
 
 
@@ -188,4 +192,14 @@ def check_labels(source: str, labels: NDArray[Any], classes: int) -> None:
         raise InputError(
             f"{source}: example {at} has the label {labels[at]}, and the classes are 0 to "
             f"{classes - 1}. Correct or remove it."
+        )
+
+
+def check_size(source: Path | str, shape: Sequence[int], itemsize: int = 1) -> None:
+    """Refuses an array of examples from its shape alone, before any memory is spent on it."""
+    size = math.prod(shape) * itemsize
+    if size > MAX_BYTES or (shape and shape[0] > MAX_EXAMPLES):
+        raise InputError(
+            f"{source} holds {shape[0]:,} examples of {size / 2**30:,.1f} GB in all, and the "
+            f"limits are {MAX_EXAMPLES:,} and {MAX_BYTES // 2**30} GB. Use fewer or smaller ones."
         )
