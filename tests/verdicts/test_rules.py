@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.stats import ttest_1samp
+from scipy.stats import binom, ttest_1samp
 from tables import arm, rate, table
 
 import nnassay
@@ -38,17 +38,11 @@ def test_no_effect_is_not_refuted_at_a_margin_of_zero():
     assert only(ours(0), BASE, margin=0).verdict == "inconclusive"
 
 
-def test_the_number_of_items_said_to_settle_it_does():
-    reason = only(ours(14), BASE).reason
-    total = 100 + int(reason.split("about ")[1].split()[0])
-
-    def verdict(n):
-        right = int(np.ceil(0.14 * n))
-        return only(
-            arm("ours", "treatment", rate(right, n)), arm("b", "baseline", rate(0, n))
-        ).verdict
-
-    assert (verdict(total), verdict(int(0.7 * total))) == ("supported", "inconclusive")
+def test_a_fresh_run_of_the_size_that_is_advised_has_80_percent_power():
+    total = int(only(ours(14), BASE).reason.split("a fresh run of about ")[1].split()[0])
+    # With no loss, the score test is Wilson's, and its exact power is a binomial tail.
+    needed = total * 0.1 + 1.959964 * (total * 0.1 * 0.9) ** 0.5
+    assert binom.sf(needed, total, 0.14) == pytest.approx(0.8, abs=0.03)
 
 
 def test_the_closest_control_is_reported_and_a_leak_is_named():
@@ -73,8 +67,8 @@ def test_refuting_is_corrected_for_the_number_of_controls():
     assert only(ours(4), BASE).verdict == "refuted"
     corrected = only(ours(4), BASE, *nulls)
     assert corrected.verdict == "inconclusive"
-    # Wilson's bound at 0.025 / 10 needs (2.807 * 0.3 / 0.06) ** 2 = 197 items in all.
-    assert 97 <= int(corrected.reason.split("about ")[1].split()[0]) <= 107
+    # At 0.025 / 10, ((2.807 * 0.3 + 0.8416 * 0.196) / 0.06) ** 2 = 281.7.
+    assert "about 282 items" in corrected.reason
 
 
 @pytest.mark.parametrize(
@@ -228,3 +222,39 @@ def test_a_threshold_takes_the_sign_test_where_all_units_agree(seeds, margin, ve
     claim = Claim(name="claim", kind="threshold", arm="ours", metric="m", margin=margin)
     (finding,) = judge([claim], rows).findings
     assert (finding.verdict, finding.low) == (verdict, None)
+
+
+@pytest.mark.parametrize(
+    ("margin", "bar", "verdict"),
+    [
+        (0.1, 0.4, "supported"),
+        (0.1, 0.55, "inconclusive"),
+        (0.1, 0.9, "refuted"),
+        (0.55, 0.9, "refuted"),
+        (0.9, 0.4, "refuted"),
+    ],
+)
+def test_a_condition_must_hold_as_well(margin, bar, verdict):
+    own = {"name": "c", "kind": "threshold", "arm": "ours", "metric": "value"}
+    claim = {"margin": margin, "conditions": [Claim(margin=bar, failure="it is low", **own)]}
+    (finding,) = judged(ours(60), own | claim)
+    assert finding.verdict == verdict
+    assert finding.reason.endswith("But it is low (measured: 0.60 [0.50, 0.69]).") == (bar > 0.4)
+
+
+def test_the_warning_of_a_leak_can_be_turned_off():
+    rows = table(ours(90), arm("sham", "null", rate(50, 100)))
+    claim = {"kind": "contrast", "baselines": ["base"], "nulls": ["sham"]}
+    warned, quiet = judged(rows, claim, claim | {"leak_warning": False})
+    assert "leak" in warned.reason and "leak" not in quiet.reason
+
+
+def test_a_stored_claim_keeps_the_edition_of_the_rules_that_judged_it():
+    """The figures are those that the first release gave."""
+    grid = np.add.outer([0, 0.3, 0.4], np.arange(12) / 6 - 0.8)
+    rows = arm("ours", "treatment", grid, ("seed", "item"), metric="m", draw=None)
+    held = {"name": "c", "kind": "threshold", "arm": "ours", "metric": "m"}
+    old, new = judge([Claim.stored(held), Claim(**held | {"name": "d"})], rows).findings
+    assert old.low == pytest.approx(-0.139049552) and "more items would settle it" in old.reason
+    assert new.low < old.low and "Cochran" in new.method and "Satterthwaite" in old.method
+    assert Claim.stored(Claim(**held).model_dump()).rules == 2

@@ -1,25 +1,33 @@
 """Intervals and tests, each chosen to fit the design that the rows have."""
 
-from nnassay.stats._clusters import Clusters, Floats, Statistic
-from nnassay.stats._design import DRAW, ITEM, Labels, Sample, UnpairedError
-from nnassay.stats._estimate import TAIL, Estimate
-from nnassay.stats._holm import holm
-from nnassay.stats._means import difference, mean
-from nnassay.stats._share import share_of_gain
+from nnassay.stats._design import DRAW, ITEM, Floats, Labels, Sample, UnpairedError
+from nnassay.stats._estimate import TAIL, Bounded, Estimate, holm, plural
+from nnassay.stats._means import difference, mean, share_of_gain, stratified
+from nnassay.stats._missing import complete_cases, filled, with_gaps
+from nnassay.stats._power import POWER, Study
+from nnassay.stats.agreement import Clusters, Statistic
 
 __all__ = [
     "DRAW",
     "ITEM",
+    "POWER",
     "TAIL",
+    "Bounded",
     "Clusters",
     "Estimate",
     "Floats",
     "Labels",
     "Sample",
     "Statistic",
+    "Study",
     "UnpairedError",
+    "complete_cases",
     "difference",
+    "filled",
     "holm",
     "mean",
+    "plural",
     "share_of_gain",
+    "stratified",
+    "with_gaps",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnassay._errors import InputError
+from nnassay.stats._estimate import Term
+
+Floats = NDArray[np.float64]
 
 DRAW = "draw"
 """Draws belong to one arm: the fifth draw of one null is not paired with another's fifth."""
@@ -35,24 +38,29 @@ class Sample:
 
     Attributes:
         clusters: Each value's cluster of items, or -1 for an item that stands alone.
+        repeats: Whether values with the same labels are repeats, which count as their mean.
+        first_edition: Whether it is judged by the first edition of the rules.
     """
 
-    values: NDArray[np.float64]
+    values: Floats
     units: Mapping[str, Labels]
     clusters: NDArray[np.intp] | None = None
+    repeats: bool = False
+    first_edition: bool = False
 
     @cached_property
     def is_rate(self) -> bool:
         return bool(np.all((self.values == 0) | (self.values == 1)))
 
     @cached_property
-    def means(self) -> dict[str, NDArray[np.float64]]:
+    def means(self) -> dict[str, Floats]:
         """The mean at each label of each unit that varies. Unlabelled rows are their own unit."""
-        found = {}
+        found, weights = {}, self._weights
+        values = self.values if weights is None else self.values * weights
         for unit, (codes, labels) in self._codes.items():
             if len(labels) > 1:
-                found[unit] = np.bincount(codes, self.values) / np.bincount(codes)
-        if not found and len(self.values) > 1:
+                found[unit] = np.bincount(codes, values) / np.bincount(codes, weights)
+        if not found and len(self.values) > 1 and not self.repeats:
             found[ROW] = self.values
         return found
 
@@ -65,8 +73,13 @@ class Sample:
         """The codes of the labels that the unit's `means` stand at, in rising order."""
         return np.arange(len(self.values)) if unit == ROW else self._codes[unit][1]
 
+    def rows(self, kept: NDArray[np.bool_]) -> "Sample":
+        units = {unit: Labels(codes[kept], names) for unit, (codes, names) in self.units.items()}
+        clusters = None if self.clusters is None else self.clusters[kept]
+        return replace(self, values=self.values[kept], units=units, clusters=clusters)
+
     def groups(self, unit: str) -> NDArray[np.intp] | None:
-        """For each of the unit's labels, the position of its cluster. None if all stand alone."""
+        """For each of the unit's labels, a code for its cluster. None if all stand alone."""
         return self._item_clusters if unit == ITEM else None
 
     def is_nested(self, inner: str, outer: str) -> bool:
@@ -75,7 +88,7 @@ class Sample:
             return False
         (inner_codes, labels), (outer_codes, _) = self._codes[inner], self._codes[outer]
         if (groups := self.groups(inner)) is not None:
-            inner_codes = groups[inner_codes]
+            inner_codes = np.unique(groups, return_inverse=True)[1][inner_codes]
         home = np.empty(len(labels), dtype=outer_codes.dtype)
         home[inner_codes] = outer_codes
         return bool(np.array_equal(home[inner_codes], outer_codes))
@@ -86,7 +99,7 @@ class Sample:
         cells = np.sort(np.ravel_multi_index(codes, [len(self.means[unit]) for unit in units]))
         return cells[np.append(True, cells[1:] != cells[:-1])]
 
-    def grid(self, units: list[str]) -> NDArray[np.float64] | None:
+    def grid(self, units: list[str]) -> Floats | None:
         """The mean in each combination of these units' labels; None unless all have as many rows.
 
         A unit that the arm lacks has an axis of length 1.
@@ -110,9 +123,17 @@ class Sample:
         if (split := home[codes] != self.clusters).any():
             name = self.units[ITEM].names[labels[codes[split.argmax()]]]
             raise InputError(f"The item '{name}' lies in two clusters. Give each item one.")
-        alone = -1 - np.arange(len(home))
-        distinct, groups = np.unique(np.where(home < 0, alone, home), return_inverse=True)
-        return groups if len(distinct) < len(home) else None
+        groups = np.where(home < 0, -1 - labels, home)
+        return groups if len(np.unique(groups)) < len(groups) else None
+
+    @cached_property
+    def _weights(self) -> Floats | None:
+        if not self.repeats or not self.units:
+            return None
+        codes, labels = zip(*self._codes.values(), strict=True)
+        cells = np.ravel_multi_index(codes, [len(each) for each in labels])
+        _, places, counts = np.unique(cells, return_inverse=True, return_counts=True)
+        return np.asarray(1 / counts[places])
 
     @cached_property
     def _codes(self) -> dict[str, tuple[NDArray[np.intp], NDArray[np.intp]]]:
@@ -126,15 +147,22 @@ class Source:
     """One source of noise: the values, one for each label of a unit, whose mean it moves.
 
     Attributes:
+        labels: The code of each value's label.
+        side: Which arm the values are of, or None if they are differences of paired arms.
         lent: The values are the other arm's, standing in for an arm that has one label only.
-        groups: The cluster of each value, counted from 0, where values come in clusters.
+        groups: The code of each value's cluster, where values come in clusters.
     """
 
     unit: str
-    values: NDArray[np.float64]
-    paired: bool
+    values: Floats
+    labels: NDArray[np.intp]
+    side: int | None = None
     lent: bool = False
     groups: NDArray[np.intp] | None = None
+
+    @property
+    def paired(self) -> bool:
+        return self.side is None
 
     @property
     def name(self) -> str:
@@ -143,16 +171,21 @@ class Source:
 
     @property
     def n(self) -> int:
-        return len(self.values if self.groups is None else self._shares)
+        return len(self.values if self.groups is None else self._clusters[0])
+
+    @property
+    def term(self) -> Term:
+        return Term((self.name,), self.variance, self.df, self.n)
 
     @cached_property
     def df(self) -> float:
         """With clusters, Bell and McCaffrey's (2002), which for a mean need only their sizes."""
         if self.groups is None:
             return self.n - 1
-        squares = self._shares**2
-        scaled = squares / (1 - self._shares)
-        return float(1 / (squares.sum() + scaled.sum() ** 2 - (scaled**2).sum()))
+        shares = self._clusters[2]
+        scaled = shares**2 / (1 - shares)
+        # Rounded, so that 4 equal clusters have 3 degrees of freedom and not a hair fewer.
+        return round(float(1 / (shares @ shares + scaled.sum() ** 2 - scaled @ scaled)), 10)
 
     @cached_property
     def variance(self) -> float:
@@ -161,22 +194,37 @@ class Source:
             return 0.0
         if self.groups is None:
             return float(self.values.var(ddof=1)) / (1 if self.lent else len(self.values))
-        variance = float(self.variances(self.values - self.values.mean()).sum())
-        if variance <= 1e-24 * float(self.values.var()):
-            return 0.0
-        return variance * (len(self.values) if self.lent else 1)
-
-    def variances(self, residuals: NDArray[np.float64]) -> NDArray[np.float64]:
-        """CR2 along the last axis: `Σ (a cluster's sum / N)² / (1 - its share of the N values)`."""
-        assert self.groups is not None
-        rows = residuals.reshape(-1, len(self.groups))
-        sums = np.array([np.bincount(self.groups, row) for row in rows]) / len(self.groups)
-        return np.asarray(sums**2 @ (1 / (1 - self._shares)))
+        variance = float((self.influence[1] ** 2).sum())
+        return variance if variance > 1e-24 * float(self.values.var()) else 0.0
 
     @cached_property
-    def _shares(self) -> NDArray[np.float64]:
+    def influence(self) -> tuple[NDArray[np.intp], Floats]:
+        """The labels or clusters, and how far each moves the mean. Squares sum to `variance`."""
+        count = len(self.values)
+        residuals = (self.values - self.values.mean()) * math.sqrt(count if self.lent else 1)
+        if self.groups is None:
+            return self.labels, residuals / math.sqrt(count * max(count - 1, 1))
+        return self._clusters[0], self.cr2(residuals)[0]
+
+    def cr2(self, residuals: Floats) -> Floats:
+        """Along the last axis, each cluster's sum over `N sqrt(1 - its share of the N values)`."""
+        _, places, shares = self._clusters
+        sums = np.array([np.bincount(places, row) for row in residuals.reshape(-1, len(places))])
+        return np.asarray(sums / (len(places) * np.sqrt(1 - shares)))
+
+    @property
+    def skew(self) -> float | None:
+        """The values' skewness g, unless `n > 25 g²` or normal values could well show as much."""
+        count, deviations = len(self.values), self.values - self.values.mean()
+        g = float(((deviations / deviations.std()) ** 3).mean())
+        return g if abs(g) > max(math.sqrt(count / 25), 2.5 * math.sqrt(6 / count)) else None
+
+    @cached_property
+    def _clusters(self) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
+        """Their codes, each value's place among them, and their shares of the values."""
         assert self.groups is not None
-        return np.bincount(self.groups) / len(self.groups)
+        codes, places, sizes = np.unique(self.groups, return_inverse=True, return_counts=True)
+        return codes, places, sizes / len(places)
 
 
 def sources(first: Sample, second: Sample | None = None) -> list[Source]:
@@ -193,25 +241,26 @@ def sources(first: Sample, second: Sample | None = None) -> list[Source]:
     # The arm with more units comes first, so that the units stay in order, outermost first.
     fullest = sorted(arms, key=lambda arm: -len(arm.means.keys() - {DRAW}))
     for unit in dict.fromkeys(unit for arm in fullest for unit in arm.means):
-        means = [arm.means[unit] for arm in arms if unit in arm.means]
-        groups = [arm.groups(unit) for arm in arms if unit in arm.means]
-        if len(means) == 2 and unit not in (DRAW, ROW) and _are_shared(unit, *arms):
-            found.append(Source(unit, means[0] - means[1], paired=True, groups=_common(groups)))
+        own = [
+            Source(unit, arm.means[unit], arm.labels(unit), side, groups=arm.groups(unit))
+            for side, arm in enumerate(arms)
+            if unit in arm.means
+        ]
+        if len(own) == 2 and unit not in (DRAW, ROW) and _are_shared(unit, *arms):
+            gains = own[0].values - own[1].values
+            found.append(Source(unit, gains, own[0].labels, groups=_common_clusters(own)))
         else:
-            found += [
-                Source(unit, each, paired=False, groups=own)
-                for each, own in zip(means, groups, strict=True)
-            ]
+            found += own
             # One seed is as noisy as any other. Only an arm with no seed at all has no such noise.
-            if len(means) < sum(unit in arm.units for arm in arms) and unit != DRAW:
-                found.append(Source(unit, means[0], paired=False, lent=True, groups=groups[0]))
+            if len(own) < sum(unit in arm.units for arm in arms) and unit != DRAW:
+                found.append(replace(own[0], side=int(not own[0].side), lent=True))
     shared = [source.unit for source in found if source.paired]
     if second and len(shared) > 1 and not np.array_equal(first.cells(shared), second.cells(shared)):
         raise UnpairedError(f"they hold different combinations of {' and '.join(shared)}")
     return found
 
 
-def outermost(found: list[Source], arms: list[Sample]) -> list[Source]:
+def outermost(found: list[Source], arms: Sequence[Sample]) -> list[Source]:
     """Leaves out each nested unit, whose noise the unit around it already holds."""
     kept: list[Source] = []
     for source in found:
@@ -222,9 +271,9 @@ def outermost(found: list[Source], arms: list[Sample]) -> list[Source]:
     return kept
 
 
-def _common(groups: list[NDArray[np.intp] | None]) -> NDArray[np.intp] | None:
+def _common_clusters(own: list[Source]) -> NDArray[np.intp] | None:
     """The clusters of paired items, which it is enough for one arm to give."""
-    given = [each for each in groups if each is not None]
+    given = [source.groups for source in own if source.groups is not None]
     if len(given) == 2 and not np.array_equal(*given):
         raise UnpairedError("they put the same items in different clusters")
     return given[0] if given else None

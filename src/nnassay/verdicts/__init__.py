@@ -1,8 +1,7 @@
 """From stored claims and evidence rows to findings, as a pure function."""
 
-from nnassay.verdicts._claim import Agreement, Claim
-from nnassay.verdicts._contrast import MIN_DRAWS
-from nnassay.verdicts._finding import Finding, Verdict, with_interval
+from nnassay.evidence import MIN_DRAWS
+from nnassay.verdicts._claim import Agreement, Claim, Finding, Overall, Verdict, with_interval
 from nnassay.verdicts._judge import Judgement, judge
 from nnassay.verdicts._rows import estimate_by, matching, standard_errors_by
 
@@ -12,6 +11,7 @@ __all__ = [
     "Claim",
     "Finding",
     "Judgement",
+    "Overall",
     "Verdict",
     "estimate_by",
     "judge",

@@ -11,8 +11,7 @@ import pandas as pd
 from nnassay import stats
 from nnassay.stats import agreement
 from nnassay.verdicts import _single
-from nnassay.verdicts._claim import Claim
-from nnassay.verdicts._finding import Finding, Verdict, with_interval
+from nnassay.verdicts._claim import Claim, Finding, Verdict, with_interval
 from nnassay.verdicts._wording import finding_for
 
 _STATISTICS = {
@@ -68,9 +67,6 @@ class AgreementCase:
             found = self._estimate()
         return replace(found, reason=found.reason + self._warning())
 
-    def comparisons(self) -> list[dict[str, object]]:
-        return []
-
     @property
     def _subject(self) -> str:
         if self._asked.statistic == "mae-ratio":
@@ -95,7 +91,7 @@ class AgreementCase:
     def _estimate(self) -> Finding:
         value, (low, high, method) = self._paired.clusters.value(self._statistic), self._interval()
         reason = f"{self._subject} is {with_interval(value, low, high)}"
-        found = finding_for(self.claim, None, reason + f", with {method}" * (low is None))
+        found = finding_for(self.claim, None, f"{reason}, with {method}" if low is None else reason)
         n = len(self._paired.clusters)
         return replace(found, estimate=value, low=low, high=high, n=n, method=method)
 
@@ -106,7 +102,7 @@ class AgreementCase:
             if high - low > 1e-12 * abs(high):
                 method = f"percentile bootstrap over {clusters.unit}s within cells"
                 some = f", from the {defined} of {resamples} resamples in which it is defined"
-                return low, high, method + some * (defined < resamples)
+                return low, high, method + some if defined < resamples else method
             return None, None, "no interval, as the resamples give the same value"
         ends = self._jackknife.interval
         if ends[0] is None:
@@ -133,7 +129,9 @@ class AgreementCase:
         # A column correlates with itself unless it is the constant one.
         itself = _STATISTICS[statistic][0](self._paired[truth], self._paired[truth])
         constant = truth if math.isnan(self._paired.clusters.value(itself)) else self.claim.arm
-        return f"'{constant}' is constant{' within each cell' * (statistic != 'correlation')}"
+        return (
+            f"'{constant}' is constant{'' if statistic == 'correlation' else ' within each cell'}"
+        )
 
     def _mean_near_zero(self) -> str | None:
         """Says so if the mean is lost in its own noise, or among values of both signs."""

@@ -1,5 +1,7 @@
-"""What is to be tested, fixed before the test split runs."""
+"""A claim, which is fixed before the test split runs, and the finding that answers it."""
 
+from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -23,6 +25,21 @@ class Agreement(BaseModel):
     seed: int = 0
 
 
+class Overall(BaseModel):
+    """One contrast over several strata.
+
+    Attributes:
+        weights: Whether the strata weigh the same, or by their numbers of items.
+        generalize: Whether the claim is about strata like these, and not only about these.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    strata: tuple[str, ...]
+    weights: Literal["equal", "size"] = "equal"
+    generalize: bool = False
+
+
 class Claim(BaseModel):
     """A statement about one arm.
 
@@ -36,7 +53,8 @@ class Claim(BaseModel):
         where: What tells this claim from others of its name, as the finding shows it.
         subject: What the reason of a threshold or a mean calls its figure; by default, the arm.
         scope: The column values that pick the claim's rows.
-        direction: The side on which the arm is claimed to lie.
+        direction: The side on which the arm is claimed to lie. `within` claims that a contrast's
+            differences lie within `margin` of zero.
         scale: `log` judges a threshold or an estimate on the geometric mean, as norms and
             their ratios need. `log-mean` takes each seed's arithmetic mean first, for sizes
             whose few large values matter.
@@ -45,8 +63,18 @@ class Claim(BaseModel):
         units: The columns that count as replication, outermost first.
         primary: Whether the claim is in its family for Holm's correction, or is exploratory.
         preflights: Claims that must be supported for this one to be valid.
-        failure: For a preflight, what it means when it fails. By default, its own reason.
+        conditions: Claims that must hold as well. Unlike a preflight, one that fails speaks
+            against the claim. All must hold, so none needs a correction.
+        failure: For a preflight or a condition, what it means when it fails. By default, its own
+            reason.
+        leak_warning: False where a null is expected to beat the baseline.
         caveat: A sentence that is added to the finding's reason.
+        missing: What a contrast does with a value that is not finite, or has no partner. `worst`
+            fills it in against the claim, and `drop` leaves it out with its partners. By default
+            the first makes the claim invalid, and the second is refused.
+        overall: Makes a contrast the mean over these strata. `scope` then names no stratum.
+        detailed: Whether a contrast's reason gives its p-value, the items won and lost, and
+            whether its support survives correction across strata.
         rules: The edition of the rules that judge it. A stored claim keeps its own.
     """
 
@@ -64,21 +92,26 @@ class Claim(BaseModel):
     positives: tuple[str, ...] = ()
     reference: str | None = None
     margin: float = 0.0
-    direction: Literal["above", "below"] = "above"
+    direction: Literal["above", "below", "within"] = "above"
     scale: Literal["linear", "log", "log-mean"] = "linear"
     quantile: float = 1.0
     agreement: Agreement | None = None
     units: tuple[str, ...] = ("seed", "item")
     primary: bool = True
     preflights: tuple["Claim", ...] = ()
+    conditions: tuple["Claim", ...] = ()
     failure: str = ""
+    leak_warning: bool = True
     caveat: str = ""
+    missing: Literal["worst", "drop"] | None = None
+    overall: Overall | None = None
+    detailed: bool = False
     rules: Literal[1, 2] = 2
 
     @classmethod
     def stored(cls, held: dict[str, Any]) -> Self:
         """A claim of a run folder. One that names no edition of the rules is from the first."""
-        return cls(**{"rules": 1} | held)
+        return cls.model_validate({"rules": 1} | held)
 
     @property
     def arms(self) -> tuple[str, ...]:
@@ -91,3 +124,69 @@ class Claim(BaseModel):
     def family(self) -> tuple[str, str | None, str]:
         """Primary claims of one name, stratum and metric are corrected together."""
         return self.name, self.scope.get("stratum"), self.metric
+
+
+class Verdict(StrEnum):
+    """Each verdict equals its lower-case word."""
+
+    SUPPORTED = "supported"
+    REFUTED = "refuted"
+    INCONCLUSIVE = "inconclusive"
+    INVALID = "invalid"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer to one claim.
+
+    Attributes:
+        claim: The claim's name, such as `transfers`.
+        where: What it is about, such as the donor, the recipient and the task.
+        verdict: `supported`, `refuted`, `inconclusive` or `invalid`; None for a plain estimate.
+        estimate: For a contrast, the treatment minus the closest control. None if undefined.
+        low: The lower end of the uncorrected 95% interval, or None where there is none.
+        high: Its upper end.
+        n: How many there are of the unit (seeds, items or clusters) that adds the most noise.
+        method: How the interval was made.
+        reason: The finding in one plain sentence.
+    """
+
+    claim: str
+    where: dict[str, str]
+    verdict: Verdict | None
+    estimate: float | None
+    low: float | None
+    high: float | None
+    n: int
+    method: str
+    reason: str
+
+    @property
+    def subject(self) -> str:
+        """`where` as a phrase."""
+        return ", ".join(f"{key} {value}" for key, value in self.where.items())
+
+    @property
+    def figures(self) -> str:
+        """The estimate with its interval."""
+        return with_interval(self.estimate, self.low, self.high)
+
+    def __str__(self) -> str:
+        subject = f" ({self.subject})" if self.where else ""
+        return f"{self.verdict or 'estimate'}: {self.claim}{subject}\n  {self.reason}"
+
+
+def with_interval(estimate: float | None, low: float | None, high: float | None) -> str:
+    """`0.61 [0.51, 0.70]`, with enough digits to tell the interval's ends apart."""
+    if estimate is None or estimate != estimate:
+        return "undefined"
+    if low is None or high is None or low != low:
+        return f"{estimate:z.3g}"
+    digits = next((d for d in range(2, 7) if high - low >= 2 * 10**-d), None)
+    if low > 0 and high > 1.5 * low and not 0.001 <= estimate < 1000:
+        return f"{estimate:.3g} [{low:.3g}, {high:.3g}]"
+    form = "z.6g" if digits is None or abs(estimate) >= 1e6 else f"z.{digits}f"
+    return f"{estimate:{form}} [{low:{form}}, {high:{form}}]"

@@ -1,9 +1,10 @@
 """Takes a run's claims through validity, correction and verdict."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,11 +13,29 @@ from numpy.typing import NDArray
 from nnassay import stats
 from nnassay.verdicts import _single
 from nnassay.verdicts._agreement import AgreementCase, Paired
-from nnassay.verdicts._claim import Claim
+from nnassay.verdicts._claim import Claim, Finding, Verdict
 from nnassay.verdicts._contrast import Contrast
-from nnassay.verdicts._finding import Finding, Verdict
 from nnassay.verdicts._rows import ESTIMATE_COLUMNS, Scopes, estimate_by
 from nnassay.verdicts._wording import finding_for
+
+_TEST_COLUMNS = ["won", "lost", "p", "p_holm", "p_holm_strata"]
+
+
+class Comparison(NamedTuple):
+    """A contrast's arm minus one of its controls.
+
+    Attributes:
+        p: One-sided, for the claim against this control.
+        p_holm: The claim's own, after Holm's correction within its stratum.
+        p_holm_strata: Likewise, with the claims of all strata as one family.
+    """
+
+    claim: Claim
+    control: str
+    difference: stats.Estimate
+    p: float
+    p_holm: float
+    p_holm_strata: float
 
 
 @dataclass(frozen=True)
@@ -25,30 +44,47 @@ class Judgement:
 
     Attributes:
         findings: One for each claim, in the claims' order.
-        comparisons: The rows of `contrasts`.
     """
 
     claims: Sequence[Claim]
     evidence: pd.DataFrame
     findings: list[Finding]
-    comparisons: list[dict[str, object]]
+    comparisons: list[Comparison] = field(default_factory=list)
 
     @cached_property
     def contrasts(self) -> pd.DataFrame:
         """Each contrast's arm minus each of its controls, with the control's role."""
+        return self.tests.drop(columns=_TEST_COLUMNS)
+
+    @cached_property
+    def tests(self) -> pd.DataFrame:
+        """`contrasts` with p-values, and for paired yes/no items how many were won and lost."""
+        records = []
+        for claim, control, gap, *p_values in self.comparisons:
+            role = "null" if control in claim.nulls else "baseline"
+            won, lost = (gap.discordant or (None, None))[:: -1 if claim.direction == "below" else 1]
+            figures = (gap.value, *gap.interval, gap.n, gap.method, won, lost, *p_values)
+            records.append(
+                {"claim": claim.name, **claim.scope, "metric": claim.metric, "arm": claim.arm}
+                | ({"stratum": "overall"} if claim.overall else {})
+                | {"control": control, "role": role}
+                | dict(zip(ESTIMATE_COLUMNS + _TEST_COLUMNS, figures, strict=True))
+            )
         scopes = dict.fromkeys(column for claim in self.claims for column in claim.scope)
-        columns = ["claim", *scopes, "metric", "arm", "control", "role", *ESTIMATE_COLUMNS]
-        frame = pd.DataFrame(self.comparisons, columns=columns)
-        return frame.astype({"estimate": float, "low": float, "high": float})
+        head = ["claim", *scopes, "metric", "arm", "control", "role"]
+        frame = pd.DataFrame(records, columns=head + ESTIMATE_COLUMNS + _TEST_COLUMNS)
+        kinds = {"estimate": float, "low": float, "high": float, "won": "Int64", "lost": "Int64"}
+        return frame.astype(kinds)
 
     @cached_property
     def arms(self) -> pd.DataFrame:
         """The estimate and interval of every arm in the scope of any claim."""
         frames, scopes = [], Scopes(self.evidence)
-        for claim in {_key(claim): claim for claim in self.claims}.values():
+        for claim in {_key(each): each for each in self.claims if not each.overall}.values():
             rows = scopes.rows(claim.scope | {"metric": claim.metric})
+            rows = rows[np.isfinite(rows["value"])] if claim.missing else rows
             by = [*claim.scope, "metric", "arm", "role"]
-            frames.append(estimate_by(rows, by, claim.units, claim.scale))
+            frames.append(estimate_by(rows, by, claim.units, claim.scale, claim.rules))
         return pd.concat(frames, ignore_index=True)
 
 
@@ -63,16 +99,36 @@ def judge(claims: Sequence[Claim], evidence: pd.DataFrame) -> Judgement:
         AgreementCase(claim, samples.paired(claim)) if claim.agreement else _Case(claim, samples)
         for claim in claims
     ]
+    p_values = [case.p_value for case in cases]
+    within = _corrected(claims, p_values, lambda claim: claim.family)
+    across = _corrected(claims, p_values, lambda claim: (claim.name, claim.metric, claim.overall))
+    findings, comparisons = [], []
+    for case, (p, size), (strict_p, strict_size) in zip(cases, within, across, strict=True):
+        found, claim = case.finding(p, size), case.claim
+        reason = found.reason
+        if claim.detailed and found.verdict == Verdict.SUPPORTED and strict_p > stats.TAIL:
+            reason += f" It fails Holm's correction for the {strict_size} claims of all strata."
+        findings.append(replace(found, reason=f"{reason} {claim.caveat}".rstrip()))
+        if isinstance(case, _Case) and (contrast := case.contrast):
+            comparisons += [
+                Comparison(claim, control, gap, contrast.tests[control][0], p, strict_p)
+                for control, gap in contrast.differences.items()
+            ]
+    return Judgement(claims, evidence, findings, comparisons)
+
+
+def _corrected(
+    claims: Sequence[Claim], p_values: list[float], family: Callable[[Claim], Hashable]
+) -> list[tuple[float, int]]:
+    """Each claim's p-value after Holm's correction, and the size of its family."""
     families = defaultdict(list)
-    for case in cases:
-        families[case.claim.family if case.claim.primary else id(case)].append(case)
-    findings = {}
-    for family in families.values():
-        for case, p in zip(family, stats.holm([case.p_value for case in family]), strict=True):
-            found = case.finding(p, len(family))
-            findings[case] = replace(found, reason=f"{found.reason} {case.claim.caveat}".rstrip())
-    comparisons = [record for case in cases for record in case.comparisons()]
-    return Judgement(claims, evidence, [findings[case] for case in cases], comparisons)
+    for place, claim in enumerate(claims):
+        families[family(claim) if claim.primary else place].append(place)
+    corrected = [(p, 1) for p in p_values]
+    for places in (each for each in families.values() if len(each) > 1):
+        for place, p in zip(places, stats.holm([p_values[i] for i in places]), strict=True):
+            corrected[place] = p, len(places)
+    return corrected
 
 
 def _key(claim: Claim) -> tuple[object, ...]:
@@ -90,17 +146,10 @@ class _Samples:
     def noted_values(self, claim: Claim) -> tuple[stats.Floats, NDArray[np.object_]]:
         return self._scopes.noted_values(claim.scope | {"metric": claim.metric, "arm": claim.arm})
 
-    def of(self, claim: Claim) -> dict[str, stats.Sample]:
-        """The samples of those of the claim's arms that have rows."""
-        found = {}
-        for arm in claim.arms:
-            places = self._scopes.places(claim.scope | {"metric": claim.metric, "arm": arm})
-            key = (*_key(claim), arm)
-            if len(places):
-                if key not in self._made:
-                    self._made[key] = self._scopes.sample(places, claim.units, claim.scale)
-                found[arm] = self._made[key]
-        return found
+    def of(self, claim: Claim) -> list[dict[str, stats.Sample]]:
+        """In each of the claim's strata, the samples of those of its arms that have rows."""
+        strata = [{"stratum": name} for name in claim.overall.strata] if claim.overall else [{}]
+        return [self._in(claim.scope | own | {"metric": claim.metric}, claim) for own in strata]
 
     def paired(self, claim: Claim) -> Paired:
         key = _key(claim)[:-1]  # the scale is the statistic's, and leaves the rows alone
@@ -109,25 +158,47 @@ class _Samples:
             self._paired[key] = Paired(rows, claim.units)
         return self._paired[key]
 
+    def _in(self, scope: dict[str, str], claim: Claim) -> dict[str, stats.Sample]:
+        found, how = {}, (claim.units, claim.scale, claim.rules)
+        for arm in claim.arms:
+            places = self._scopes.places(scope | {"arm": arm})
+            key = (*scope.items(), arm, *how)
+            if len(places):
+                if key not in self._made:
+                    self._made[key] = self._scopes.sample(places, *how)
+                found[arm] = self._made[key]
+        return found
+
 
 class _Case:
-    """One claim on its way to a finding."""
+    """One claim on its way to a finding.
+
+    Attributes:
+        contrast: None for a claim of another kind, and for one whose rows cannot be used.
+    """
 
     def __init__(self, claim: Claim, samples: _Samples) -> None:
-        self.claim = claim
+        self.claim, self._all_samples = claim, samples
         exact = claim.kind == "exact"
         self._checked = samples.noted_values(claim) if exact else None
-        self._samples = {} if exact else samples.of(claim)
-        self._gap = self._unusable_rows()
-        self._contrast = Contrast(claim, self._samples) if claim.kind == "contrast" else None
+        strata = [{}] if exact else samples.of(claim)
+        self._samples = strata[0]
+        self._gap = next(filter(None, map(self._unusable_rows, strata)), None)
+        contrast = Contrast(claim, strata) if claim.kind == "contrast" else None
+        self._gap = self._gap or (contrast.nothing_left() if contrast else None)
+        self.contrast = None if self._gap else contrast
         # A failed preflight comes first, since it may be why the rows are unusable.
-        self._fault = self._failed_preflight(samples) or self._gap
-        if self._contrast and not self._fault:
-            self._fault = self._contrast.failed_positive()
+        self._fault = self._failed_preflight() or self._gap
+        if self.contrast and not self._fault:
+            self._fault = self.contrast.failed_positive()
 
     @property
     def p_value(self) -> float:
-        return 1.0 if self._fault else self._p_alone()
+        if self._fault or self.claim.kind in ("exact", "estimate"):
+            return 1.0
+        if self.contrast:
+            return self.contrast.p_value
+        return _single.threshold_p(self.claim, self._mean)
 
     def finding(self, adjusted_p: float, family_size: int) -> Finding:
         claim = self.claim
@@ -136,8 +207,8 @@ class _Case:
             return finding_for(claim, verdict, f"nothing can be said, because {self._fault}")
         if claim.kind == "estimate":
             return _single.estimate(claim, self._samples)
-        if self._contrast:
-            found = self._contrast.finding(adjusted_p, family_size)
+        if self.contrast:
+            found = self.contrast.finding(adjusted_p, family_size)
         elif self._checked:
             found = _single.exact(claim, *self._checked)
         else:
@@ -145,49 +216,52 @@ class _Case:
         if self._fault:
             reason = f"The run cannot test this claim, because {self._fault}."
             return replace(found, verdict=Verdict.INVALID, reason=reason)
-        return found
-
-    def comparisons(self) -> list[dict[str, object]]:
-        if self._gap or not self._contrast:
-            return []
-        claim = self.claim
-        head = {"claim": claim.name, **claim.scope, "metric": claim.metric, "arm": claim.arm}
-        return [
-            {**head, "control": control, "role": "null" if control in claim.nulls else "baseline"}
-            | dict(zip(ESTIMATE_COLUMNS, (d.value, *d.interval, d.n, d.method), strict=True))
-            for control, d in self._contrast.differences.items()
-        ]
-
-    def _p_alone(self) -> float:
-        if self.claim.kind in ("exact", "estimate"):
-            return 1.0
-        if self._contrast:
-            return self._contrast.p_value
-        return _single.threshold_p(self.claim, self._mean)
+        return found if found.verdict == Verdict.REFUTED else self._with_conditions(found)
 
     @cached_property
     def _mean(self) -> stats.Estimate:
         return stats.mean(self._samples[self.claim.arm])
 
-    def _unusable_rows(self) -> str | None:
-        values = {arm: sample.values for arm, sample in self._samples.items()}
+    def _unusable_rows(self, samples: Mapping[str, stats.Sample]) -> str | None:
+        claim = self.claim
+        values = {arm: sample.values for arm, sample in samples.items()}
         if self._checked and len(self._checked[0]):
             checked, notes = self._checked
-            values[self.claim.arm] = checked[~np.isnan(checked) | pd.isna(notes)]
-        number = "finite number" if self.claim.scale == "linear" else "finite number above 0"
-        for arm in self.claim.arms:
+            values[claim.arm] = checked[~np.isnan(checked) | pd.isna(notes)]
+        number = "finite number" if claim.scale == "linear" else "finite number above 0"
+        for arm in claim.arms:
             if arm not in values:
-                return f"the evidence has no {self.claim.metric} rows of '{arm}'"
-            if not np.isfinite(values[arm]).all():
-                return f"a {self.claim.metric} value of '{arm}' is not a {number}"
+                somewhere = " in one of the strata" if claim.overall else ""
+                return f"the evidence has no {claim.metric} rows of '{arm}'{somewhere}"
+            if (
+                not (claim.missing and claim.kind == "contrast")
+                and not np.isfinite(values[arm]).all()
+            ):
+                return f"a {claim.metric} value of '{arm}' is not a {number}"
         return None
 
-    def _failed_preflight(self, samples: _Samples) -> str | None:
+    def _failed_preflight(self) -> str | None:
         for preflight in self.claim.preflights:
-            case = _Case(preflight, samples)
-            found = case.finding(case.p_value, 1)
-            if found.verdict != Verdict.SUPPORTED:
-                own = found.reason[0].lower() + found.reason[1:].removesuffix(".")
-                given = preflight.failure and f"{preflight.failure} (measured: {found.figures})"
-                return case._gap or given or own
+            verdict, why = self._alone(preflight)
+            if verdict != Verdict.SUPPORTED:
+                return why
         return None
+
+    def _with_conditions(self, found: Finding) -> Finding:
+        unmet = dict(map(self._alone, reversed(self.claim.conditions)))
+        unmet.pop(Verdict.SUPPORTED, None)
+        if Verdict.REFUTED in unmet:
+            verdict, why = Verdict.REFUTED, unmet[Verdict.REFUTED]
+        elif unmet and found.verdict == Verdict.SUPPORTED:
+            verdict, why = Verdict.INCONCLUSIVE, unmet.popitem()[1]
+        else:
+            return found
+        return replace(found, verdict=verdict, reason=f"{found.reason} But {why}.")
+
+    def _alone(self, claim: Claim) -> tuple[Verdict | None, str]:
+        """Another claim's uncorrected verdict, and what it means unless that is support."""
+        case = _Case(claim, self._all_samples)
+        found = case.finding(case.p_value, 1)
+        own = found.reason[0].lower() + found.reason[1:].removesuffix(".")
+        given = claim.failure and f"{claim.failure} (measured: {found.figures})"
+        return found.verdict, case._gap or given or own

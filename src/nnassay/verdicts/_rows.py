@@ -13,6 +13,8 @@ from nnassay import stats
 ESTIMATE_COLUMNS = ["estimate", "low", "high", "n", "method"]
 CLUSTER = "cluster"
 """The optional column that says which items share a passage, a patient or a template."""
+REPEAT = "repeat"
+"""The optional column that numbers several answers to one item, or the steps of one run."""
 
 
 def matching(rows: pd.DataFrame, scope: Mapping[str, object]) -> pd.DataFrame:
@@ -47,7 +49,9 @@ class Scopes:
         key = labels if len(columns) > 1 else labels[0]
         return self._groups[columns].get(key, np.empty(0, dtype=np.intp))
 
-    def sample(self, places: NDArray[np.intp], units: Sequence[str], scale: str) -> stats.Sample:
+    def sample(
+        self, places: NDArray[np.intp], units: Sequence[str], scale: str, rules: int = 2
+    ) -> stats.Sample:
         """One arm's rows as a sample. A unit that the arm leaves blank is no unit of it."""
         values = self._values[places]
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -60,13 +64,17 @@ class Scopes:
                 values = np.log(means) + values / means - 1
         labels = {unit: self._labelled(unit, places) for unit in (*units, stats.DRAW)}
         labels = {unit: own for unit, own in labels.items() if own.codes.min() >= 0}
-        if CLUSTER not in self._evidence or CLUSTER in units or stats.ITEM not in units:
-            return stats.Sample(values, labels)
+        if rules == 1:
+            return stats.Sample(values, labels, first_edition=True)
+        optional = {CLUSTER, REPEAT}.intersection(self._evidence.columns).difference(units)
+        repeats = REPEAT in optional and bool(self._labelled(REPEAT, places).codes.max() >= 0)
+        if CLUSTER not in optional or stats.ITEM not in units:
+            return stats.Sample(values, labels, repeats=repeats)
         clusters = self._labelled(CLUSTER, places)
         if stats.ITEM not in labels and clusters.codes.min() >= 0:
             # Rows that name no item can only be paired, and averaged, by their cluster.
-            return stats.Sample(values, labels | {CLUSTER: clusters})
-        return stats.Sample(values, labels, clusters.codes)
+            return stats.Sample(values, labels | {CLUSTER: clusters}, repeats=True)
+        return stats.Sample(values, labels, clusters.codes, repeats)
 
     def _labelled(self, unit: str, places: NDArray[np.intp]) -> stats.Labels:
         """A blank has the code -1."""
@@ -104,12 +112,13 @@ def estimate_by(
     by: Sequence[str],
     units: Sequence[str] = ("seed", "item"),
     scale: str = "linear",
+    rules: int = 2,
 ) -> pd.DataFrame:
     """Each group's mean with its interval, in order of appearance: what figures are drawn from."""
     records, scopes = [], Scopes(rows)
     keys = rows[list(dict.fromkeys(by))].reset_index(drop=True)
     for labels, group in keys.groupby(list(by), sort=False, dropna=False):
-        sample = scopes.sample(group.index.to_numpy(), units, scale)
+        sample = scopes.sample(group.index.to_numpy(), units, scale, rules)
         if np.isfinite(sample.values).all():
             mean = stats.mean(sample)
             records.append((*labels, *unscaled(mean, scale), mean.n, method_of(mean, scale)))

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnassay import stats
-from nnassay.verdicts._claim import Claim
-from nnassay.verdicts._finding import Finding, Verdict, with_interval
+from nnassay.verdicts._claim import Claim, Finding, Verdict, with_interval
 from nnassay.verdicts._rows import unscaled
-from nnassay.verdicts._wording import finding_for, more_needed, p_for
+from nnassay.verdicts._wording import finding_for, limits_of, next_run, p_for
 
 
 def threshold_p(claim: Claim, mean: stats.Estimate) -> float:
@@ -24,10 +23,11 @@ def threshold(claim: Claim, mean: stats.Estimate, adjusted_p: float, family_size
     level = _level(claim, mean)
     side = f"{claim.direction} the threshold of {claim.margin:g}"
     if adjusted_p <= stats.TAIL:
-        return finding_for(claim, Verdict.SUPPORTED, f"{level}, which is {side}", mean)
+        reason = f"{level}, which is {side}{limits_of(claim, mean)}"
+        return finding_for(claim, Verdict.SUPPORTED, reason, mean)
     if p_for(claim, mean, _bar(claim))[1] <= stats.TAIL:
         return finding_for(claim, Verdict.REFUTED, f"{level}, which is not {side}", mean)
-    why = more_needed(mean, _bar(claim), family_size) if mean.variance_at else mean.method
+    why = next_run(claim, mean, (_bar(claim),), family_size) if mean.variance_at else mean.method
     reason = f"{level}, which may or may not be {side}; {why}"
     return finding_for(claim, Verdict.INCONCLUSIVE, reason, mean)
 
@@ -66,7 +66,7 @@ def estimate(claim: Claim, samples: Mapping[str, stats.Sample]) -> Finding:
         return finding_for(claim, None, reason)
     reason = f"'{claim.arm}' recovers {with_interval(*share)} of the gain of '{claim.reference}'"
     groups = arm.groups(unit)
-    n, unit = (len(arm.means[unit]), unit) if groups is None else (int(groups.max()) + 1, "cluster")
+    n, unit = (len(arm.means[unit]), unit) if groups is None else (len(set(groups)), "cluster")
     return replace(
         finding_for(claim, None, reason),
         estimate=share[0],

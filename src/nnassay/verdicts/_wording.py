@@ -1,13 +1,13 @@
 """What the findings of every kind of claim have in common."""
 
 import math
-
-from scipy import special
+from dataclasses import replace
 
 from nnassay import stats
-from nnassay.verdicts._claim import Claim
-from nnassay.verdicts._finding import Finding, Verdict
+from nnassay.verdicts._claim import Claim, Finding, Verdict
 from nnassay.verdicts._rows import method_of, unscaled
+
+_MANY_SEEDS = 10
 
 
 def p_for(claim: Claim, estimate: stats.Estimate, bar: float) -> tuple[float, float]:
@@ -41,17 +41,54 @@ def finding_for(
     )
 
 
-def more_needed(estimate: stats.Estimate, bar: float, corrected_for: int) -> str:
-    """How many more units would move the interval off `bar`, if mean and spread stayed put."""
-    assert estimate.variance_at is not None
-    edge = min(max(bar, estimate.limits[0]), estimate.limits[1]) if estimate.limits else bar
-    variance = estimate.variance_at(edge) * estimate.n
+def limits_of(claim: Claim, estimate: stats.Estimate, *, supported: bool = True) -> str:
+    """Clauses on what no interval can promise: skewed values, and failures too rare to be seen."""
+    if claim.rules == 1:
+        return ""
+    clauses = ""
+    if estimate.skew is not None:
+        clauses += (
+            f"; beware that the values are skewed (skewness {estimate.skew:.1f}), so the interval "
+            "may be too short"
+        )
+    seeds = min((int(term.n) for term in estimate.terms if term.units == ("seed",)), default=0)
+    if supported and 1 < seeds < _MANY_SEEDS:
+        # The rate at which none of so many seeds fails one time in 20.
+        rate = 1 - 0.05 ** (1 / seeds)
+        clauses += f"; {seeds} seeds cannot exclude a failure in up to {rate:.0%} of runs"
+    return clauses
+
+
+def next_run(
+    claim: Claim, estimate: stats.Estimate, bars: tuple[float, ...], corrected_for: int
+) -> str:
+    """The size of a fresh run that would show the estimate to lie on its side of each bar.
+
+    Adding to this run until it is settled would be optional stopping.
+    """
+    tail, units = stats.TAIL / corrected_for, stats.plural(estimate.unit)
+    too_near = f"the estimate is so near that no practical number of {units} would settle it"
+    if claim.rules == 1:
+        return _more_needed(estimate, bars[0], tail) or too_near
+    size = stats.Study(estimate, estimate.value, bars, tail).size(estimate.unit)
+    if size is None and len({term.units for term in estimate.terms}) > 1:
+        return f"more {units} alone would not settle it"
+    if size is None or size > 1000 * estimate.n:
+        return too_near
+    return (
+        f"if the estimate is the truth, a fresh run of about {max(size, estimate.n + 1)} {units} "
+        f"has {stats.POWER:.0%} power to settle it"
+    )
+
+
+def _more_needed(estimate: stats.Estimate, bar: float, tail: float) -> str | None:
+    """What the first edition of the rules said, which its stored runs still say."""
     total = estimate.n + 1
     while total <= 1000 * estimate.n:
-        df = estimate.df * (total - 1) / (estimate.n - 1)
-        critical = special.stdtrit(df, 1 - stats.TAIL / corrected_for)
-        if abs(estimate.value - bar) > critical * math.sqrt(variance / total):
+        student = replace(estimate.student, df=estimate.student.df * (total - 1) / (estimate.n - 1))
+        error = math.sqrt(estimate.variance(bar) * estimate.n / total)
+        if abs(estimate.value - bar) > student.critical(tail) * error:
             more = total - estimate.n
-            return f"about {more} more {estimate.unit}{'s' * (more > 1)} would settle it"
+            return f"about {more} more {estimate.unit}{'s' if more > 1 else ''} would settle it"
         total = max(total + 1, round(total * 1.05))
-    return f"the estimate is so near that no practical number of {estimate.unit}s would settle it"
+    return None
