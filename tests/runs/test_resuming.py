@@ -46,7 +46,7 @@ def no_drawing(monkeypatch):
 
 def fit(context, job, needs):
     context["ran"].append(job.key)
-    return Output([], {"gain": np.full(500, context["gain"])})
+    return Output([], {"gain": np.full(500, context["gain"])}, files={"txt": b"a gain"})
 
 
 def score(context, job, needs):
@@ -90,7 +90,8 @@ def edit_json(path, change):
 
 
 def as_format_1(folder):
-    (folder / "nnassay.sha256").unlink()
+    for name in ("nnassay.sha256", "artifacts/fit.txt"):
+        (folder / name).unlink()
     edit_json(folder / "manifest.json", lambda held: held.update(format=1, probes={}))
 
 
@@ -185,6 +186,7 @@ def zero_the_numbers(path):
     [
         ("artifacts/fit.safetensors", zero_the_numbers, ["fit"]),
         ("artifacts/fit.safetensors", os.unlink, ["fit"]),
+        ("artifacts/fit.txt", lambda path: path.write_text("no gain"), ["fit"]),
         ("evidence/1.parquet", lambda path: shutil.copy(path.with_stem("2"), path), ["1"]),
         ("claims.json", lambda p: edit_json(p, lambda h: h["claims"][0].update(margin=9)), []),
         ("manifest.json", lambda path: edit_json(path, lambda h: h.update(notes=["ok"])), []),

@@ -61,6 +61,7 @@ class Page:
         claims: What each claim says, in a plain sentence, by its name.
         rerun: How to make the run again, where the manifest holds no command.
         packages: Those that the measuring rests on, beside NumPy and SciPy.
+        usage: Code that uses what the run made.
     """
 
     title: str
@@ -71,6 +72,7 @@ class Page:
     claims: Mapping[str, str] = field(default_factory=dict)
     rerun: Rerun | None = None
     packages: tuple[str, ...] = ("torch",)
+    usage: Rerun | None = None
 
 
 def paged(name: str, caption: str, panels: Sequence[Panel]) -> list[Figure]:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -222,7 +223,10 @@ class RunFolder:
         keys = {PurePosixPath(name).stem for name in self.manifest().evidence}
         keys = keys or {path.stem for path in self._evidence_files()}
         names = (f"{kind}/{key}.{suffix}" for kind, suffix in _JOB_FILES for key in sorted(keys))
-        return [name for name in names if (self.path / name).is_file()]
+        # Format 1 has no list, and no other form of an artifact.
+        recorded = self.checksums.files if (self.path / CHECKSUMS).exists() else ()
+        forms = (name for name in recorded if name.startswith("artifacts/"))
+        return sorted(name for name in {*names, *forms} if (self.path / name).is_file())
 
     def changed(self) -> dict[str, str]:
         """The files that are not as the run wrote them, each with the checksum it should have."""
@@ -306,12 +310,26 @@ class RunFolder:
         name = f"evidence/{job.key}.parquet"
         if not self.checksums.is_intact(name) or _whole_rows(self.path / name) is None:
             return False
-        return not job.keep or self.has_artifact(job)
+        forms = self._other_forms.get(job.key, ())
+        return not job.keep or (
+            self.has_artifact(job) and all(map(self.checksums.is_intact, forms))
+        )
+
+    @cached_property
+    def _other_forms(self) -> dict[str, list[str]]:
+        """The files from each job's `Output.files`, as they were listed when the run resumed."""
+        forms = defaultdict(list)
+        for path in map(PurePosixPath, self.checksums.files):
+            if path.parts[0] == "artifacts" and path.suffix != ".safetensors":
+                forms[path.stem].append(str(path))
+        return forms
 
     def store(self, job: Job, output: Output, schema: pa.Schema) -> None:
         """The rows go last, since their file is what marks the job as done."""
         if output.arrays or output.facts:
             self.write(_artifact_name(job), output.write_artifact)
+        for suffix, content in output.files.items():
+            self.write_bytes(f"artifacts/{job.key}.{suffix}", content)
         self.write_rows(job.key, to_table(output.rows, schema))
         self.checkpoint(job).discard()
 

@@ -96,11 +96,16 @@ class Stage:
 
 @dataclass
 class Output:
-    """A job's evidence rows, and its artifact: arrays, with facts that JSON can hold."""
+    """A job's evidence rows, and its artifact: arrays, with facts that JSON can hold.
+
+    Attributes:
+        files: Other forms of a kept job's artifact, by their suffix, such as `gguf`.
+    """
 
     rows: list[dict[str, Any]] = field(default_factory=list)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
 
     def write_artifact(self, path: Path) -> None:
         arrays = {name: np.require(array, requirements="C") for name, array in self.arrays.items()}

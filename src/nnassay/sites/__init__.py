@@ -2,26 +2,30 @@
 
 from nnassay.sites._devices import (
     SharesCores,
+    check_dtype,
     check_placed,
     dtype_name,
+    float64_device,
     place_of,
     placed,
     usable_device,
 )
-from nnassay.sites._hash import tensors_hash, weights_hash
 from nnassay.sites._hooks import capture, edit
-from nnassay.sites._paths import find_module, unwrap
-from nnassay.sites._site import Site
-from nnassay.sites._state import preserved
+from nnassay.sites._site import Site, Span, find_module, unwrap
+from nnassay.sites._state import forked_rng, preserved, tensors_hash, weights_hash
 
 __all__ = [
     "SharesCores",
     "Site",
+    "Span",
     "capture",
+    "check_dtype",
     "check_placed",
     "dtype_name",
     "edit",
     "find_module",
+    "float64_device",
+    "forked_rng",
     "place_of",
     "placed",
     "preserved",

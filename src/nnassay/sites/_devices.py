@@ -27,6 +27,24 @@ def usable_device(device: str | None) -> str:
     return device
 
 
+def float64_device(device: torch.device | str) -> torch.device:
+    """Where to do float64 work on tensors from this device: there, or on the CPU if it has none.
+
+    Move first and convert then, as in `x.to(float64_device(x.device)).double()`.
+    """
+    device = torch.device(device)
+    lacks = device.type == "mps" or (
+        device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
+    )
+    return torch.device("cpu") if lacks else device
+
+
+def check_dtype(device: torch.device | str, dtype: str | None) -> None:
+    """Raises if the device cannot compute in this dtype."""
+    if dtype == "float64" and device != "auto" and float64_device(device) != torch.device(device):
+        raise InputError(f"The device {device} has no float64. Use float32, or the device cpu.")
+
+
 def place_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where a model takes its inputs, and in what dtype. An offloaded one moves them itself."""
     held = chain(model.parameters(), model.buffers())
@@ -41,11 +59,17 @@ def dtype_name(dtype: torch.dtype) -> str:
 def placed(model: nn.Module, device: str | None, dtype: str | None) -> nn.Module:
     """The model itself, or a copy if it must move, or leave the inference mode that made it."""
     there = torch.empty(0, device=usable_device(device)).device if device else None
+    check_dtype(there or place_of(model)[0], dtype)
     kind = getattr(torch, dtype) if dtype else None
     held = [each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()]
     usable = torch.is_inference_mode_enabled() or not any(each.is_inference() for each in held)
     if usable and all(there in (None, each.device) and kind in (None, each.dtype) for each in held):
         return model
+    if kind == torch.float64:
+        # Converted only once it has left a device that may have no float64.
+        return copy.deepcopy(model).to(there).to(kind)
+    if there and kind is None and any(each.dtype == torch.float64 for each in held):
+        check_dtype(there, "float64")
     return copy.deepcopy(model).to(there, kind)
 
 

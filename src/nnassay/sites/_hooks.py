@@ -2,27 +2,33 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
-from nnassay.sites._elements import change_argument, change_element
-from nnassay.sites._passes import Passes
-from nnassay.sites._paths import find_module, wrappers
-from nnassay.sites._site import Site
+from nnassay.sites._positions import Gathered, Picker, padded
+from nnassay.sites._site import Site, change_argument, change_element, modules_down_to, wrappers
+from nnassay.sites._tokens import Follower, Tokens, token_reader, tokens_come_first
 
-Visit = Callable[[Tensor], Tensor | None]
+_Key = str | Site
+_Edit = Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def capture(model: nn.Module, sites: Iterable[str | Site]) -> Iterator[dict[str | Site, Tensor]]:
+def capture(
+    model: nn.Module, sites: Iterable[str | Site], *, mask: Tensor | None = None
+) -> Iterator[dict[str | Site, Tensor]]:
     """Records activations while the block runs.
 
     Each tensor is a detached copy, so later in-place operations leave it alone. When the model
-    runs several times in the block, the dictionary holds the latest pass.
+    runs several times in the block, the dictionary holds the latest pass. A site's positions
+    are gathered over all the steps of a generation.
+
+    Args:
+        mask: Of shape (batch, tokens), with 1 for a real token and 0 for padding. Positions need
+            it only if the model is given no `attention_mask` or `src_key_padding_mask`.
 
     Examples:
         >>> import torch, nnassay
@@ -33,26 +39,26 @@ def capture(model: nn.Module, sites: Iterable[str | Site]) -> Iterator[dict[str 
         torch.Size([2, 5])
 
     Raises:
-        InputError: A site does not exist, never fires, or fires twice in one pass unnamed.
+        InputError: A site does not exist, never fires, fires twice in one pass unnamed, or has
+            positions that cannot be counted.
     """
-    seen: dict[str | Site, Tensor] = {}
-
-    def keep(key: str | Site, tensor: Tensor) -> None:
-        seen[key] = tensor.detach().clone()
-
-    keys = [sites] if isinstance(sites, str | Site) else sites
-    with _hooked(model, {key: partial(keep, key) for key in keys}):
+    seen: dict[_Key, Tensor] = {}
+    roots, keys = wrappers(model), [sites] if isinstance(sites, str | Site) else sites
+    with _hooked(roots, [_Tap(roots, key, seen=seen) for key in dict.fromkeys(keys)], mask):
         yield seen
 
 
 def edit(
-    model: nn.Module, edits: Mapping[Any, Callable[[Tensor], Tensor]]
+    model: nn.Module, edits: Mapping[Any, Callable[[Tensor], Tensor]], *, mask: Tensor | None = None
 ) -> AbstractContextManager[None]:
     """Changes activations while the block runs.
 
     Each key is a module path or a `Site`. Its function gets a copy of the tensor there and
     returns the new one, which is cast to the old one's dtype and broadcast to its shape.
     Gradients flow through the edit.
+
+    Args:
+        mask: As for `capture`.
 
     Examples:
         >>> import torch, nnassay
@@ -64,54 +70,50 @@ def edit(
     Raises:
         InputError: As for `capture`; or a function returns no tensor of a fitting shape.
     """
+    if not isinstance(edits, Mapping) or not all(map(callable, edits.values())):
+        raise InputError(
+            "Give the edits as a dict from sites to functions, as in {'0': torch.neg}."
+        )
+    roots = wrappers(model)
+    taps = [_Tap(roots, key, function=function) for key, function in edits.items()]
     if torch.is_grad_enabled() and any(
-        module.training and getattr(module, "gradient_checkpointing", False)
-        for module in model.modules()
+        module.training and vars(module).get("gradient_checkpointing")
+        for tap in taps
+        for module in tap.chain
     ):
         raise InputError(
             "Gradient checkpointing runs blocks again during backward, without the edit, so the "
             "gradients would be wrong. Switch checkpointing off first."
         )
-    return _hooked(model, {key: partial(_edited, key, each) for key, each in edits.items()})
-
-
-def _edited(key: str | Site, function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    new = function(tensor.clone())
-    if not isinstance(new, Tensor):
-        raise InputError(f"The edit at {key!r} returned {type(new).__name__}; return a tensor.")
-    if new.shape != tensor.shape:
-        try:
-            new = new.expand_as(tensor).clone()
-        except RuntimeError:
-            raise InputError(
-                f"The edit at {key!r} returned shape {tuple(new.shape)}; "
-                f"return {tuple(tensor.shape)}, as it received."
-            ) from None
-    return new.to(tensor)
+    return _hooked(roots, taps, mask)
 
 
 @contextmanager
-def _hooked(model: nn.Module, visits: Mapping[str | Site, Visit]) -> Iterator[None]:
-    passes = Passes()
-    taps = [
-        _Tap(key if isinstance(key, Site) else Site(key), visit, passes)
-        for key, visit in visits.items()
-    ]
+def _hooked(roots: list[nn.Module], taps: list["_Tap"], mask: Tensor | None) -> Iterator[None]:
+    """It looks only at the modules that hold a site, so its cost does not grow with the model."""
+    passes = _Passes()
+    followers: dict[tuple[nn.Module, bool], Follower] = {}
     with ExitStack() as stack:
-        if any(_is_compiled(module) for module in model.modules()):
+        if any(_is_compiled(module) for tap in taps for module in tap.chain):
             # A graph that was compiled earlier would run without the new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        roots = wrappers(model)
-        # A transformers model is often run without its head.
-        for root in dict.fromkeys([*roots, getattr(roots[-1], "base_model", model)]):
-            stack.enter_context(root.register_forward_pre_hook(passes.begin, with_kwargs=True))
+        # A transformers model is often run without its head, or from inside the user's module.
+        inner = (each for tap in taps for each in tap.chain if hasattr(type(each), "base_model"))
+        for root in dict.fromkeys([*roots, *inner]):
+            stack.enter_context(root.register_forward_pre_hook(passes.begin))
             stack.enter_context(root.register_forward_hook(passes.end, always_call=True))
         for tap in taps:
-            module = find_module(model, tap.site.path)
-            if tap.site.side == "input":
-                stack.enter_context(module.register_forward_pre_hook(tap.before, with_kwargs=True))
-            else:
-                stack.enter_context(module.register_forward_hook(tap.after))
+            follower = None
+            if tap.site.positions is not None:
+                key = token_reader(tap.chain, roots[-1]), tap.tokens_first
+                if key not in followers:
+                    followers[key] = Follower(key[0], mask, tokens_first=key[1])
+                    followers[key].watch(stack, tap.chain)
+                follower = followers[key]
+            tap.attach(stack, passes, follower)
+        # Last, since a site may be the output of the very module that is followed.
+        for follower in followers.values():
+            follower.watch_the_end(stack)
         yield
     for tap in taps:
         tap.check_fired()
@@ -121,22 +123,56 @@ def _is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+class _Passes:
+    """Counts forward passes, by hooks on each module that the user may call as the model."""
+
+    def __init__(self) -> None:
+        self.count = self._depth = 0
+
+    def begin(self, *_: Any) -> None:
+        self._depth += 1
+        self.count += self._depth == 1
+
+    def end(self, *_: Any) -> None:
+        self._depth = max(self._depth - 1, 0)
+
+
 class _Tap:
-    """One site's hook."""
+    """One site's hook, which edits by `function` or else captures into `seen`.
 
-    def __init__(self, site: Site, visit: Visit, passes: Passes) -> None:
-        self.site, self._visit, self._passes = site, visit, passes
-        self._pass, self._calls, self._most_calls = 0, 0, 0
-        self._sequence = self._length = 0
-        self._positions = (
-            [site.positions] if isinstance(site.positions, int) else site.positions or []
-        )
+    Attributes:
+        chain: The modules from the model down to the site's.
+    """
 
-    def before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return change_argument(args, kwargs, self.site, self._change) if self._is_due() else None
+    def __init__(
+        self,
+        roots: list[nn.Module],
+        key: _Key,
+        *,
+        function: _Edit | None = None,
+        seen: dict[_Key, Tensor] | None = None,
+    ) -> None:
+        self.site = site = key if isinstance(key, Site) else Site(key)
+        self.chain = modules_down_to(roots, site.path)
+        self.tokens_first = site.positions is not None and tokens_come_first(self.chain)
+        self._key, self._function, self._seen = key, function, {} if seen is None else seen
+        self._pass = self._calls = self._most_calls = 0
+        if site.positions is not None:
+            self._picker = Picker(site, tokens_first=self.tokens_first)
+            self._gathered = Gathered(site)
 
-    def after(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        return change_element(output, self.site, self._change) if self._is_due() else None
+    def attach(self, stack: ExitStack, passes: _Passes, follower: Follower | None) -> None:
+        self._passes, self._follower, module = passes, follower, self.chain[-1]
+        if self.site.side == "input":
+            stack.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
+            return
+        hooks: Any = module._forward_hooks
+        earlier = list(hooks)
+        stack.enter_context(module.register_forward_hook(self._after))
+        # `output_hidden_states` leaves hooks of its own behind, which must see the edited state.
+        if recorders := [key for key in earlier if _is_recorder(hooks[key])]:
+            _move_to_end(hooks, recorders)
+            stack.callback(_move_to_end, hooks, earlier)
 
     def check_fired(self) -> None:
         site = self.site
@@ -150,16 +186,14 @@ class _Tap:
                 f"The site '{site.path}' never fired for call={site.call}: a pass calls it "
                 f"{self._most_calls} time(s), counted from 0."
             )
-        self._check_positions()
+        if site.positions is not None:
+            self._picker.check_picked()
 
-    def _check_positions(self) -> None:
-        """A position may lie in what is generated, so it is checked once its sequence is over."""
-        for position in self._positions if self._length else ():
-            if not -self._length <= position < self._length:
-                raise InputError(
-                    f"The site '{self.site.path}' never fired at position {position}: "
-                    f"an input had {self._length} positions, counted from 0."
-                )
+    def _before(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return change_argument(args, kwargs, self.site, self._change) if self._is_due() else None
+
+    def _after(self, _: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        return change_element(output, self.site, self._change) if self._is_due() else None
 
     def _is_due(self) -> bool:
         if self._pass != self._passes.count:
@@ -174,23 +208,57 @@ class _Tap:
         return self._calls == (self.site.call or 0) + 1
 
     def _change(self, tensor: Tensor) -> Tensor:
-        if self.site.positions is None:
-            new = self._visit(tensor)
-            return tensor if new is None else new
-        if tensor.ndim < 2:
+        tokens = self._follower.tokens if self._follower else None
+        if not tensor.is_nested:
+            return self._visit(tensor, tokens)
+        plain, tokens, nest = padded(tensor, tokens)
+        new = self._visit(plain, tokens)
+        return tensor if new is plain else nest(new)
+
+    def _visit(self, tensor: Tensor, tokens: Tokens | None) -> Tensor:
+        if self.site.positions is not None:
+            return self._visit_positions(tensor, tokens or Tokens(object()))
+        if self._function:
+            return _edited(self._key, self._function, tensor.clone())
+        self._seen[self._key] = tensor.detach().clone()
+        return tensor
+
+    def _visit_positions(self, tensor: Tensor, tokens: Tokens) -> Tensor:
+        sequences, undo = self._picker.by_sequence(tensor, tokens)
+        if (selection := self._picker.select(sequences, tokens)) is None:
+            return tensor
+        single = isinstance(self.site.positions, int)
+        if not self._function:
+            held = self._gathered.add(selection.take(sequences.detach()), selection, tokens)
+            self._seen[self._key] = held[:, 0] if single else held
+            return tensor
+        part = selection.take(sequences)
+        part = _edited(self._key, self._function, part[:, 0] if single else part)
+        whole = sequences.clone()
+        selection.put(part[:, None] if single else part, whole, selection.columns)
+        return undo(whole)
+
+
+def _edited(key: str | Site, function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    shape, new = tensor.shape, function(tensor)
+    if not isinstance(new, Tensor):
+        raise InputError(f"The edit at {key!r} returned {type(new).__name__}; return a tensor.")
+    if new.shape != shape:
+        try:
+            new = new.expand(shape).clone()
+        except RuntimeError:
             raise InputError(
-                f"'{self.site.path}' has no axis 1 to take positions along; drop them."
-            )
-        if self._sequence != self._passes.sequences:
-            self._check_positions()
-        self._sequence, self._length = self._passes.sequences, self._passes.cached + tensor.shape[1]
-        found = self._passes.locate(self._positions, tensor.shape[1])
-        if not found:
-            return tensor
-        where = found[0] if isinstance(self.site.positions, int) else found
-        part = self._visit(tensor[:, where])
-        if part is None:
-            return tensor
-        whole = tensor.clone()
-        whole[:, where] = part
-        return whole
+                f"The edit at {key!r} returned shape {tuple(new.shape)}; "
+                f"return {tuple(shape)}, as it received."
+            ) from None
+    return new.to(tensor)
+
+
+def _is_recorder(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("transformers.")
+
+
+def _move_to_end(hooks: Any, keys: list[int]) -> None:
+    for key in keys:
+        if key in hooks:
+            hooks.move_to_end(key)
