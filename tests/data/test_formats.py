@@ -69,6 +69,8 @@ def test_all_columns_keep_repeated_odd_and_nested_ones(tmp_path):
         table = read_table(tmp_path / "t.csv", required, ("*",))
         assert set(table.cells) == {"name", "name.1", "eval/acc_[%]"}
         assert to_numbers(table, "eval/acc_[%]").tolist() == [0.5, 1.5]
+    (tmp_path / "t.csv").write_text(",self\n0,0.5\n1,0.7\n")
+    assert list(read_table(tmp_path / "t.csv", (), ("*",)).cells) == ["self"]
     (tmp_path / "t.jsonl").write_text(f'{{"seed": {2**60 + 1}, "c": {{"k": [1]}}}}\n\n{{"c": 1}}')
     table = read_table(tmp_path / "t.jsonl", ("c",), ("*",))
     assert table.cells.iloc[0].tolist() == ['{"k": [1]}', 2**60 + 1]

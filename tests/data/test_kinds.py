@@ -54,6 +54,7 @@ FORMS = [
     ),
     ({"question": "Q", "choices": [*"10"], "answer_index": "0"}, Choice("Q", ("1", "0"), 0)),
     ({"question": "Q", "choices": [*"10"], "answer_text": "0"}, Choice("Q", ("1", "0"), 1)),
+    ({"question": "Q", "choices": ["no", "yes"], "answer": "Yes"}, CHOICE),
     ({"messages": TURNS}, CHAT),
     ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "yes"}]}, CHAT),
     ({"prompt": "Q", "chosen": "yes", "rejected": "no"}, CONTRAST),
@@ -131,6 +132,8 @@ def test_fields_name_and_format_the_roles():
     context = "{Note}:\nLyon is in Peru."
     expected = Item("Lyon is in", ("France",), "Peru", context=context, cluster="5")
     assert load_task([FACT], fields).items == (expected,)
+    sums = load_task([{"a": 1, "b": 0, "answer": 1}], {"input": "{a}+{b}="})
+    assert sums.items == (Item("1+0=", ("1",)),)
     fields = {"input": "base_prompt", "choices": "new,true", "output": "true"}
     assert load_task([FACT], fields).items == (Choice("Lyon is in", (" Peru", " France"), 1),)
     assert load_task([{"input": "Q", "output": "yes", "context": "C"}], {"context": ""}).items == (

@@ -54,6 +54,9 @@ SAVED = {
     "relation.json": json.dumps(
         {"templates": ["{} is"], "samples": [{"subject": x, "object": y} for x, y in PAIRS]}
     ),
+    "described.json": json.dumps({"input": "a word", "output": "its like", "examples": OBJECTS}),
+    "tagged.json": json.dumps({"tags": ["a"]} | pd.DataFrame(OBJECTS).to_dict("list")),
+    "unnamed.txt": "| Left | Right |\n|---|---|\n" + PIPED,
     "nested.json": json.dumps({"data": {"rows": OBJECTS}}),
     "with a header.json": json.dumps(NAMED),
     **{

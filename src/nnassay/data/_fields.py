@@ -15,7 +15,7 @@ SHARED_ROLES = ("context", "gold_context", "cluster", "stratum")
 
 # Each role's usual names, in ranks. A higher rank wins, and two fields of one rank are an error.
 _NAMES: dict[str, tuple[str, ...]] = {
-    "input": ("input", "question prompt instruction query problem ctx", "text sentence"),
+    "input": ("input", "question prompt instruction inputs query problem ctx", "text sentence"),
     "output": (
         "output",
         "answer_index answer_idx answer_text answer_letter answerkey answer_key",
@@ -203,7 +203,8 @@ class Fields:
             found["output"] = Source.named("object")
         if "subject" in free and "input" not in found and "object" in keys:
             found["input"] = Source.named("subject")
-        if "choices" not in found and {"a", "b"} <= free and "output" not in keys:  # MMLU
+        spare = free - {path[0] for source in sources.values() for path in source.paths}
+        if "choices" not in found and {"a", "b"} <= spare and "output" not in keys:  # MMLU
             found["choices"] = Source.named(*(key for key in "abcdefghij" if key in free))
         return {r: s for r, s in found.items() if r not in self.given} | sources, doubts
 

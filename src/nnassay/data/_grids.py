@@ -19,6 +19,7 @@ Row = tuple[int, list[Any]]
 
 _SEPARATORS = ("\t", ",", ";", "|")
 _LINE = re.compile(r".*\n|.+")
+_FILLED_LINE = re.compile(r"\S.*")
 _RULE = re.compile(r"(?=.*\|) *+\|?(?: *+:?-++:? *+(?:\||$))++\s*")
 _PIPE = re.compile(r"(?<!\\)\|")
 _QUOTED = r' *+"((?:[^"{banned}]++|"")*+)" *+'
@@ -166,7 +167,9 @@ class _Delimited(Grid):
 
 def text_grids(text: str, source: str, suffix: str, *, of_words: bool) -> list[Grid]:
     """Each table of a Markdown file, or each way in which any other text may be split."""
-    if suffix in (".md", ".markdown") and (tables := _markdown_tables(text, source)):
+    second = next(islice(_FILLED_LINE.finditer(text), 1, None), None)
+    is_markdown = suffix in (".md", ".markdown") or (second and _RULE.fullmatch(second[0]))
+    if is_markdown and (tables := _markdown_tables(text, source)):
         return tables
     return [_Delimited(text, source, mark, of_words=of_words) for mark in _SEPARATORS]
 
@@ -292,7 +295,7 @@ def widest_header(grids: Sequence[Grid]) -> Header | None:
         most = max((filled(cells) for _, cells in grid.head if len(cells) == width), default=0)
         for position, (_, cells) in enumerate(grid.head):
             # pandas leaves the column of its index without a name.
-            named = filled(cells) + (cells[0] == "" and most > 2)
+            named = filled(cells) + (cells[0] == "" and len(cells) == width)
             if grid.has_header or (named >= most and any(map(str.isalpha, str(cells)))):
                 score = (most > 1 and 2 * widths[width] > len(grid.head), widths[width], most)
                 if grid.source not in best or score > best[grid.source][0]:

@@ -116,7 +116,10 @@ def records_in(
         return under_header(rows, source)
     lists = {key: value for key, value in held.items() if isinstance(value, list | tuple)}
     if lists and fits(lists) and not any(map(is_chat, lists.values())):
-        return _from_columns(lists, source)
+        # A list of another length, such as tags, is a fact about the table.
+        ((usual, _),) = Counter(map(len, lists.values())).most_common(1)
+        columns = {key: cells for key, cells in lists.items() if len(cells) == usual}
+        return _from_columns(columns if len(columns) > 1 and fits(columns) else lists, source)
     if held and all(isinstance(value, Mapping) for value in held.values()):
         first = next(iter(held.values()))
         if fits(held):

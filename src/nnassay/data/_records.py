@@ -60,6 +60,8 @@ class Record:
         if len(source.paths) == 1 and not source.literals:
             return self._at(source.paths[0])
         values = [self._at(path) for path in source.paths]
+        if source.literals and role in SHARED_ROLES and values and values == [None] * len(values):
+            return None
         if source.literals:
             pairs = zip(values, source.paths, strict=True)
             texts = [self.text(value, ".".join(path)) for value, path in pairs]
@@ -220,7 +222,7 @@ def _choices(records: Sequence[Record]) -> tuple[list[TaskItem], list[str]]:
         said = listed([record.value("output")])
         if None in answers:
             raise record.fault(
-                f"the answer {said} is not the {ways[0]} of one of the {len(choices)} choices",
+                f"the answer {said} is not the {' or '.join(ways)} of any choice",
                 "Give every answer in one way: an index from 0, a letter, or the choice's text.",
             )
         if len(answers) > 1:
@@ -229,8 +231,11 @@ def _choices(records: Sequence[Record]) -> tuple[list[TaskItem], list[str]]:
                 f"Name its field {' or '.join(f'answer_{way}' for way in ways)}.",
             )
         items.append(Choice(record.prompt(), choices, answers.pop(), **record.shared()))
-    note = "The answers run from 1 to the number of choices, so 1 was read as the first choice."
-    return items, [note] if ways == ["number"] else []
+    listing = records[0].layout.sources["choices"]
+    notes = [f"The fields {listing.name} were read as the choices."] if listing.paths[1:] else []
+    if ways == ["number"]:
+        notes.append("The answers run from 1 to the number of choices, so 1 was read as the first.")
+    return items, notes
 
 
 def _options_and_readings(record: Record) -> tuple[tuple[str, ...], dict[str, int | None]]:
@@ -250,6 +255,7 @@ def _options_and_readings(record: Record) -> tuple[tuple[str, ...], dict[str, in
     choices = tuple(record.text(choice, "choice") for choice in given)
     said = record.text(answer, "answer").strip()
     texts = [choice.strip() for choice in choices]
+    alike = [said] if said in texts else [t for t in texts if t.casefold() == said.casefold()]
     marks = [str(label).upper() for label in labels] if isinstance(labels, list) else []
     marks = marks[: len(choices)] or [chr(ord("A") + i) for i in range(min(len(choices), 26))]
     letter = (match[1] if (match := _LETTER.fullmatch(said)) else said).upper()
@@ -257,7 +263,7 @@ def _options_and_readings(record: Record) -> tuple[tuple[str, ...], dict[str, in
     return choices, {
         "index": number if 0 <= number < len(choices) and letter not in marks else None,
         "letter": marks.index(letter) if letter in marks else None,
-        "text": texts.index(said) if said in texts else None,
+        "text": texts.index(alike[0]) if len(alike) == 1 else None,
         "number": number - 1 if 1 <= number <= len(choices) else None,
     }
 

@@ -112,7 +112,7 @@ def _of_frame(
     cells = frame.iloc[:, list(places.values())].set_axis(list(places), axis=1)
     for name in cells.columns[cells.dtypes == np.dtype(object)]:
         if any(issubclass(kind, _NESTED) for kind in set(map(type, cells[name]))):
-            cells = cells.assign(**{name: cells[name].map(_flat)})
+            cells[name] = cells[name].map(_flat)
     return Table(cells, source, notes=_unused(names, places), unit=unit)
 
 
@@ -157,8 +157,9 @@ def _json_records(held: Mapping[str, Any], source: str, required: Sequence[str])
 
 def _with_types(frame: pd.DataFrame) -> pd.DataFrame:
     """Columns with a gap stay as they are: as floats, long seeds would lose digits."""
-    whole = frame.columns[frame.notna().all()]
-    return frame.assign(**{name: frame[name].infer_objects() for name in whole})
+    for name in frame.columns[frame.notna().all()]:
+        frame[name] = frame[name].infer_objects()
+    return frame
 
 
 def _of_grids(

@@ -8,6 +8,7 @@ from operator import length_hint
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nnassay._errors import InputError
@@ -16,7 +17,7 @@ from nnassay.data._files import Limit, open_rows, path_of, read_text, unpacked_n
 from nnassay.data._grids import (
     column_key,
 )
-from nnassay.data._json import Json, Written, is_chat, listed, records_in, under_header
+from nnassay.data._json import Json, Written, is_chat, is_record, listed, records_in, under_header
 from nnassay.data._kinds import TaskItem
 from nnassay.data._records import Record, items_of
 from nnassay.data._table import with_index_as_columns
@@ -166,6 +167,7 @@ def _in_file(path: Path, roles: Fields) -> Found:
 def _in_python(held: Any, source: str, roles: Fields) -> Found:
     if isinstance(held, pd.DataFrame):
         return _in_frame(held, source, roles, by_position=True)
+    held = held.tolist() if isinstance(held, np.ndarray) else held
     if isinstance(held, Mapping):
         held = _in_mapping(held, source, roles)
     elif isinstance(held, str | bytes) or not isinstance(held, Iterable):
@@ -180,11 +182,21 @@ def _in_python(held: Any, source: str, roles: Fields) -> Found:
 
 def _in_mapping(held: Mapping[Any, Any], source: str, roles: Fields) -> Iterable[Any]:
     """A mapping is a table, one record, or the pairs themselves."""
+    held = {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in held.items()}
     values = list(held.values())
     if values and all(hasattr(value, "column_names") for value in values):
         raise InputError(
             f"{source} has the splits {listed(held)}. Give one, as in data[{next(iter(held))!r}]."
         )
+    # Facts about a list of records may have the names of fields themselves.
+    lists = {
+        key: rows
+        for key, rows in held.items()
+        if isinstance(rows, list) and rows and is_record(rows[0]) and roles.fits(rows[0])
+        if column_key(key) not in KNOWN_NAMES
+    }
+    if lists and (records := records_in(lists, source, roles.fits)):
+        return records
     few = len(held) <= _MOST_FIELDS_OF_A_LONE_RECORD
     if few and roles.fits(held) and all(isinstance(v, Mapping) and "response" in v for v in values):
         return [held]
@@ -203,7 +215,8 @@ def _in_mapping(held: Mapping[Any, Any], source: str, roles: Fields) -> Iterable
     if not all(map(_is_answer, values)) or like_fields or (like_columns and len(held) > 1):
         inner = next((v for v in values if isinstance(v, Mapping)), {}) if not few else held
         if inner:
-            raise roles.unclear(inner, source)
+            error = roles.unclear(inner, source)
+            raise InputError(f"{error} If those are inputs, give a list of [input, output] pairs.")
     return held.items()
 
 
