@@ -18,7 +18,7 @@ from nnassay._errors import InputError
 from nnassay.lm._engines import Edit
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Tokens
-from nnassay.sites import Site, capture, edit, find_module, place_of
+from nnassay.sites import Site, Span, capture, edit, find_module, place_of
 
 EditSet = Edit | Mapping[Any, Callable[[Tensor], Tensor]] | None
 """No edit, a vector at the prompt's last token, or a mapping as `nnassay.edit` takes."""
@@ -43,12 +43,12 @@ class Change(NamedTuple):
         given = self.site.positions
         if given is None:
             return range(length)
-        if isinstance(given, slice):
+        if isinstance(given, Span):
             start, stop = (
                 max(prompt + each, 0) if each is not None and each < 0 else each
                 for each in (given.start, given.stop)
             )
-            return range(length)[start : stop : given.step]
+            return range(length)[start:stop]
         found = (each if each >= 0 else prompt + each for each in self.listed)
         return [each for each in found if 0 <= each < length]
 
@@ -56,7 +56,7 @@ class Change(NamedTuple):
     def listed(self) -> Sequence[int]:
         """The positions that it names one by one."""
         given = self.site.positions
-        if given is None or isinstance(given, slice):
+        if given is None or isinstance(given, Span):
             return ()
         return [given] if isinstance(given, int) else given
 
@@ -87,7 +87,7 @@ class Edits:
         named = [-1]
         for change in self.changes:
             given = change.site.positions
-            named += [given.start, given.stop] if isinstance(given, slice) else change.listed
+            named += [given.start, given.stop] if isinstance(given, Span) else change.listed
         return -min(each for each in named if each is not None)
 
     def check_positions(self, prompt: int, length: int, who: str) -> None:
