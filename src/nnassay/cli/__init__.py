@@ -1,23 +1,18 @@
 """The `nnassay` command. Each command imports its work only when it runs, so help is quick."""
 
-import sys
 from importlib import import_module
 from importlib.util import find_spec
 
 import typer
 
-from nnassay._errors import InputError, RunError
-from nnassay.cli._executor import with_executor
+from nnassay.cli._command import AssayCommand, with_executor
 from nnassay.cli._options import Workers
-from nnassay.cli._recorded import RecordedCommand
 
 # In the order of the help. Each is the function of its name in the file of its name.
 _COMMANDS = (
     *("graft", "steer", "reliance", "audit", "forecast", "gradients", "match"),
     *("compare", "plan", "calibration", "study", "report"),
 )
-_INTERRUPTED = 130
-_KEPT = "Finished jobs are kept, and the same command resumes."
 
 app = typer.Typer(
     add_completion=False,
@@ -29,7 +24,7 @@ for _name in _COMMANDS:
     if find_spec(f"{__name__}._{_name}"):
         _command = getattr(import_module(f"{__name__}._{_name}"), _name)
         _has_workers = _command.__annotations__.get("workers") is Workers
-        app.command(cls=RecordedCommand)(with_executor(_command) if _has_workers else _command)
+        app.command(cls=AssayCommand)(with_executor(_command) if _has_workers else _command)
 
 
 def _show_version(asked: bool) -> None:
@@ -49,20 +44,10 @@ def _root(
     """Test claims about neural networks, with the controls that a strict reviewer would ask for.
 
     Exit status: 0 when the run finished, 1 when a claim named by --require is not supported,
-    2 for bad input, 3 when a run stopped and can be resumed, and 130 after Ctrl-C.
+    2 for bad input, 3 when a run stopped and can be resumed, 4 for a fault in nnassay, and 130
+    after Ctrl-C.
     """
 
 
 def main() -> None:
-    try:
-        app(prog_name="nnassay")
-    except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 3)
-    except MemoryError:
-        print(f"Error: Out of memory. Free some, or use a smaller input. {_KEPT}", file=sys.stderr)
-        sys.exit(3)
-    except SystemExit as stop:
-        if stop.code == _INTERRUPTED:
-            print(f"Stopped. {_KEPT}", file=sys.stderr)
-        raise
+    app(prog_name="nnassay")

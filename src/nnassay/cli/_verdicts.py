@@ -1,5 +1,7 @@
 """Shows a result in the terminal, and turns it into the exit status."""
 
+import io
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +33,9 @@ def conclude(result: "Result", folder: Path, required: list[str] | None) -> None
     from rich.padding import Padding
     from rich.text import Text
 
+    # A terminal or a log need not be able to show every character of the user's labels.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(highlight=False)
     wraps = console.is_terminal
     for line in str(result).split("\n"):
@@ -42,5 +47,9 @@ def conclude(result: "Result", folder: Path, required: list[str] | None) -> None
             text.highlight_regex(pattern, style)
         console.print(text, soft_wrap=True)
     console.print(Text(f"Report: {folder / 'report.html'}"), soft_wrap=True)
-    if any(f.claim in (required or ()) and f.verdict != "supported" for f in result.findings):
-        raise typer.Exit(1)
+    for name in required or ():
+        verdicts = {each.verdict for each in result.findings if each.claim == name}
+        if not verdicts:
+            console.print(Text(f"This run did not test the claim '{name}'."), soft_wrap=True)
+        if verdicts != {"supported"}:
+            raise typer.Exit(1)
