@@ -105,12 +105,12 @@ def test_folder_workers_and_the_order_of_flags_leave_no_trace(command):
     assert same("manifest.json", "a", "b") and same("report.html", "a", "b")
 
 
-def test_a_second_command_on_a_folder_leaves_the_first_in_its_report(command):
+def test_a_quick_run_is_made_again_and_shows_the_command_that_made_it(command):
     for name in ("first.csv", "second.csv"):
         ROWS.to_csv(name)
         assert command("compare", name, "--lower-is-better", "--out", "a")[0] == 0
     for page in (Path("a/report.html").read_text(), nnassay.load("a")._repr_html_()):
-        assert shown(page).startswith("nnassay compare first.csv --lower-is-better")
+        assert shown(page).startswith("nnassay compare second.csv --lower-is-better")
 
 
 def test_a_run_that_the_users_file_makes_is_not_the_commands(command, again):

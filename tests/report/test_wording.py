@@ -41,9 +41,17 @@ def test_a_long_list_of_findings_ends_on_a_tally_that_names_the_odd_one():
 
 
 def test_a_character_that_no_font_has_is_named_under_its_figure(monkeypatch, recwarn):
-    monkeypatch.setattr("nnassay.report._fonts._lacking", lambda _, text: "手" * ("手" in text))
+    monkeypatch.setattr("nnassay.report._drawing._lacking", lambda _, text: "手" * ("手" in text))
     rows = tables.two_arms((tables.rate(30, 40), tables.rate(5, 40)), ("item",))
     assert "No font" not in nnassay.compare(rows)._repr_html_()
     page = nnassay.compare(rows.replace("ours", "手法"))._repr_html_()
     assert "No font that matplotlib knows has 手" in page
     assert not [each for each in recwarn if "Glyph" in str(each.message)]
+
+
+def test_each_work_that_the_methods_cite_is_listed_and_no_other():
+    page = html.unescape(strata([5])._repr_html_())
+    years = re.findall(
+        r"(?:\(|, )(\d{4})\)", re.search(r'class="methods">(.*?)</p>', page, re.S)[1]
+    )
+    assert years and set(re.findall(r"@\w+\{[a-z]+(\d{4}),", page)) == set(years)

@@ -1,15 +1,20 @@
 """Draws what `judge` found: figures, tables and one HTML page. It computes nothing."""
 
-from nnassay.report._bars import Bars
-from nnassay.report._curves import Curves
-from nnassay.report._files import report_files
-from nnassay.report._heat import Heat
-from nnassay.report._html import html
-from nnassay.report._intervals import Intervals
-from nnassay.report._page import Figure, Page, Table, general_page, paged
-from nnassay.report._prose import counted, listed
+from nnassay.report._html import html, report_files
+from nnassay.report._page import Figure, Page, Table, counted, general_page, listed, paged
+from nnassay.report._panels import (
+    COLOURS,
+    MARKERS,
+    SHADES,
+    SHAPES,
+    VERDICT_COLOURS,
+    Bars,
+    Curves,
+    Heat,
+    Intervals,
+    wrapped,
+)
 from nnassay.report._rerun import Rerun, Yours, python_call, settings_in, shell_command
-from nnassay.report._style import COLOURS, MARKERS, SHADES, SHAPES, VERDICT_COLOURS, wrapped
 from nnassay.report._summary import plain_text
 
 __all__ = [

@@ -4,11 +4,11 @@ import io
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nnassay.report._fonts import FONT, fonts_for
 from nnassay.report._page import Figure
-from nnassay.report._style import wrapped
+from nnassay.report._panels import wrapped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 COLUMN_INCHES = 3.4
 DPI = 200
+FONT = "DejaVu Sans"
+"""Matplotlib ships it, so a figure is the same on every machine."""
 _UNNAMED = re.compile(r"|_nolegend_|_(child|container)\d+")
 
 _STYLE: dict[Any, Any] = {
@@ -64,7 +66,7 @@ def draw(figure: Figure, formats: Sequence[str]) -> Drawn:
         warnings.filterwarnings("ignore", r"Glyph \d+ .*missing|Matplotlib currently does not")
         canvas = _laid_out(figure)
         texts = canvas.findobj(matplotlib.text.Text)
-        fallbacks, lacking = fonts_for("".join(each.get_text() for each in texts))
+        fallbacks, lacking = _fonts_for("".join(each.get_text() for each in texts))
         if fallbacks:
             matplotlib.rcParams["font.family"] = [FONT, *fallbacks]
             canvas = _laid_out(figure)
@@ -133,3 +135,29 @@ def _spell_out_powers(axes: "Axes") -> None:
         if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
             axis.set_major_formatter(lambda value, _: f"{value:g}".replace("e+", "e"))
             axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _fonts_for(text: str) -> tuple[list[str], str]:
+    """The installed families that the text needs beside `FONT`, and the characters none has."""
+    from matplotlib.font_manager import findfont, fontManager
+
+    lacking = _lacking(findfont(FONT), "".join(dict.fromkeys(filter(str.isprintable, text))))
+    # Last Resort has a box for every character. TrueType goes first, as a PDF embeds it best.
+    upright = [f for f in fontManager.ttflist if f.style == "normal" and "Last Res" not in f.name]
+    upright.sort(key=lambda f: (f.fname.endswith(".otf"), f.weight != 400, f.name, f.fname))
+    families = []
+    for font in upright:
+        if lacking and (left := _lacking(font.fname, lacking)) != lacking:
+            families.append(font.name)
+            lacking = left
+    return families, lacking
+
+
+def _lacking(path: str, characters: str) -> str:
+    from matplotlib.ft2font import FT2Font
+
+    # Matplotlib's list is a cache, and may name a font that is gone.
+    with suppress(OSError, RuntimeError):
+        font = FT2Font(path)
+        return "".join(each for each in characters if not font.get_char_index(ord(each)))
+    return characters

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nnassay.report._page import Page
-from nnassay.report._prose import listed
+from nnassay.report._page import Page, listed
 from nnassay.verdicts import Claim, Judgement
 
 _NAMES = {

@@ -1,12 +1,12 @@
-"""What an assay puts in its report, as data."""
+"""What an assay puts in its report, as data, and the words that its sentences share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import pandas as pd
 
-from nnassay.report._intervals import Intervals
+from nnassay.report._panels import Intervals
 from nnassay.report._rerun import Rerun
 from nnassay.verdicts import Judgement
 
@@ -117,3 +117,18 @@ def general_page(assay: str, notes: Sequence[str], judgement: Judgement) -> Page
         page.figures.extend(paged(name, f"{caption}, with 95% intervals.", panels))
         page.tables.append(Table(name, f"{caption}, with 95% intervals.", rows))
     return page
+
+
+def listed(several: Iterable[object], last: str = "and") -> str:
+    """`a, b and c`, with each once. Semicolons part phrases that have commas of their own."""
+    words = list(dict.fromkeys(map(str, several)))
+    if len(words) < 2:
+        return "".join(words)
+    if any(", " in word for word in words):
+        return f"{'; '.join(words[:-1])}; {last} {words[-1]}"
+    return f"{', '.join(words[:-1])} {last} {words[-1]}"
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 seed`, or `2,000 seeds`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -71,7 +71,8 @@ def plain_text(page: Page, judgement: Judgement) -> str:
         lines.append("\nSummary by claim")
         for each in judged:
             lines.append(f"{each.name}: {_spelled(each.tally)}")
-            if said := [f"The claim: {each.meaning}"] * bool(each.meaning) + list(each.remarks):
+            meaning = [f"The claim: {each.meaning}"] if each.meaning else []
+            if said := [*meaning, *each.remarks]:
                 lines.append(f"  {' '.join(said)}")
     return "\n".join(lines)
 

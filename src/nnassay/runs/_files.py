@@ -21,7 +21,7 @@ LOCK, SOFT_LOCK = ".lock", ".lock.soft"
 
 # A listed file may be deleted, so no name that leads out of the folder is read.
 _LINE = re.compile(
-    r"^([0-9a-f]{64})  (manifest\.json|claims\.json|findings\.json|report\.html"
+    r"^([0-9a-f]{64})  (manifest\.json|claims\.json|findings\.json|report\.html|references\.bib"
     r"|(?:evidence|artifacts|tables|figures|\.scratch)/[^/\\\n\0]+)\n",
     re.MULTILINE,
 )

@@ -30,9 +30,9 @@ _HARMLESS = {
     *(".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"),
 }
 _FIX = "Choose another folder with --out; nothing was changed."
-_REPORT = ("findings.json", "report.html", "tables/", "figures/")
+_REPORT = ("findings.json", "report.html", "references.bib", "tables/", "figures/")
 # These may differ between two starts of one run, and leave what was claimed as it was.
-_WORDING = {"subject", "failure", "preflights", "rules"}
+_WORDING = {"subject", "failure", "preflights", "rules", "caveat", "detailed", "leak_warning"}
 _MOST_NAMED = 5
 
 

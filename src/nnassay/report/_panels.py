@@ -1,0 +1,234 @@
+"""The forms of figure: intervals, bars, curves and heat maps, with a colour for each role."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = {
+    "baseline": "#7F7F7F",
+    "positive": "#0072B2",
+    "treatment": "#D55E00",
+    "null": "#CC79A7",
+    "diagnostic": "#009E73",
+}
+MARKERS = {"baseline": "s", "positive": "^", "treatment": "o", "null": "X", "diagnostic": "D"}
+VERDICT_COLOURS = {
+    "supported": "#009E73",
+    "refuted": "#D55E00",
+    "inconclusive": "#E69F00",
+    "invalid": "#7F7F7F",
+}
+
+SHADES = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F7F7F")
+"""For series that have no role, such as widths."""
+SHAPES = "osD^vP*X"
+
+_MOST_ROWS = 60
+_DASHES = ("-", "--", ":", "-.")
+_CHARACTERS_ACROSS = 32
+_CHARACTERS_A_CELL, _CHARACTERS_A_PANEL, _MOST_LINES = 8, 44, 6
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """A point and its interval on each line. Rows have a `label` and a `role`.
+
+    Attributes:
+        threshold: Where to draw the line that the intervals are judged against, and its name.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    axis: str
+    threshold: tuple[float, str] | None = None
+
+    @property
+    def height(self) -> float:
+        lines = max(label.count("\n") for label in self._labels) + 1
+        return 0.75 + (0.05 + 0.12 * lines) * len(self._labels)
+
+    @property
+    def _labels(self) -> list[str]:
+        return [wrapped(label, 24) for label in self.rows["label"].iloc[:_MOST_ROWS]]
+
+    def draw(self, axes: "Axes") -> None:
+        shown = self.rows.iloc[:_MOST_ROWS].reset_index(drop=True)
+        for role, rows in shown.groupby("role", sort=False):
+            colour = COLOURS[role]
+            axes.hlines(rows.index, rows["low"], rows["high"], color=colour, linewidth=1.3)
+            axes.plot(rows["estimate"], rows.index, MARKERS[role], color=colour, label=role, ms=4)
+        if self.threshold:
+            at, name = self.threshold
+            axes.axvline(at, color="black", linestyle="--", linewidth=0.8, label=name)
+            axes.axvline(0, color=COLOURS["baseline"], linewidth=0.5, zorder=1)
+        axes.set_yticks(shown.index, self._labels)
+        rest = f" (first {len(shown)} of {len(self.rows)})" if len(shown) < len(self.rows) else ""
+        axes.set(xlabel=wrapped(self.axis + rest, 36), ylim=(len(shown) - 0.5, -0.5))
+        axes.locator_params(axis="x", nbins=5)
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="x")
+
+
+@dataclass(frozen=True)
+class Bars:
+    """Groups of bars. Rows have a `group`, a `label` and a `role`.
+
+    Attributes:
+        limits: Of the vertical axis: a rate's by default, and the data's if None.
+        threshold: A level that some bars are judged against, and its name.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    axis: str
+    height: float = 2.1
+    limits: tuple[float, float] | None = (0, 1.02)
+    threshold: tuple[float, str] | None = None
+
+    def draw(self, axes: "Axes") -> None:
+        groups = list(dict.fromkeys(self.rows["group"]))
+        order = self.rows.assign(place=pd.factorize(self.rows["label"])[0]).reset_index(drop=True)
+        within = order.groupby("group")["place"]
+        width = 0.84 / within.size().max()
+        # A group that lacks some of the labels has its own bars centred.
+        offsets = within.rank() - (within.transform("size") + 1) / 2
+        placed = order.assign(x=order["group"].map(groups.index) + width * offsets)
+        for label, rows, colour, repeat in series(placed):
+            x = rows["x"]
+            axes.bar(
+                x,
+                rows["estimate"],
+                width * 0.88,
+                label=label,
+                facecolor="white" if repeat else colour,
+                edgecolor=colour,
+                hatch="//////" if repeat else None,
+                linewidth=0.8,
+            )
+            axes.vlines(x, rows["low"], rows["high"], color="black", linewidth=0.8)
+        if self.threshold:
+            at, name = self.threshold
+            axes.axhline(at, color="black", linestyle="--", linewidth=0.8, label=name)
+        axes.set_xticks(range(len(groups)), [wrapped(g, max(6, 50 // len(groups))) for g in groups])
+        axes.set(ylabel=self.axis, ylim=self.limits, xlim=(-0.55, len(groups) - 0.45))
+        axes.tick_params(axis="x", length=0)
+
+
+@dataclass(frozen=True)
+class Curves:
+    """An estimate against `x`. Rows have a `label`, and a `role` if they are arms.
+
+    Attributes:
+        limits: Of the vertical axis: a rate's by default, and the data's if None.
+        scales: Of each axis: `linear`, `log` or `symlog`.
+        levels: Horizontal lines, such as a threshold, each with its name.
+        marks: Vertical lines, each with its name.
+        ticked: Whether each `x` gets a tick, and nothing else does.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    axes_names: tuple[str, str]
+    height: float = 2.0
+    limits: tuple[float, float] | None = (-0.02, 1.02)
+    scales: tuple[str, str] = ("linear", "linear")
+    levels: tuple[tuple[float, str], ...] = ()
+    ticked: bool = False
+    marks: tuple[tuple[float, str], ...] = ()
+
+    def draw(self, axes: "Axes") -> None:
+        for i, (label, unsorted, colour, repeat) in enumerate(series(self.rows)):
+            rows = unsorted.sort_values("x")
+            own = MARKERS[rows["role"].iloc[0]] if "role" in rows else SHAPES[i % len(SHAPES)]
+            marker = own if repeat < 2 else SHAPES[-repeat % len(SHAPES)]
+            style = marker + _DASHES[repeat % len(_DASHES)]
+            axes.plot(rows["x"], rows["estimate"], style, color=colour, label=label, ms=3, lw=1.1)
+            axes.fill_between(rows["x"], rows["low"], rows["high"], color=colour, alpha=0.16, lw=0)
+        for i, (at, name) in enumerate(self.levels, start=1):
+            axes.axhline(at, color="black", ls=_DASHES[i % len(_DASHES)], lw=0.8, label=name)
+        for i, (at, name) in enumerate(self.marks, start=2):
+            axes.axvline(at, color="black", ls=_DASHES[i % len(_DASHES)], lw=0.8, label=name)
+        axes.set(xlabel=self.axes_names[0], ylabel=self.axes_names[1])
+        axes.set(xscale=self.scales[0], yscale=self.scales[1])
+        if self.limits:
+            axes.set_ylim(self.limits)
+        if self.ticked:
+            xs = sorted(self.rows["x"].unique())
+            axes.set_xticks(xs, [f"{x:g}" for x in xs])
+            axes.set_xticks([], minor=True)
+        axes.grid(axis="y")
+
+
+@dataclass(frozen=True)
+class Heat:
+    """An estimate over a grid. Rows have an `x` and a `y`, whose order is the grid's.
+
+    Attributes:
+        marked: A cell to ring, and what the ring means.
+        limits: Of the colour scale: a rate's by default, and the data's if None.
+        written: Whether each cell shows its rate and interval, where there is room.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    axes_names: tuple[str, str, str]
+    marked: tuple[int, int, str] | None = None
+    height: float = 2.3
+    limits: tuple[float, float] | None = (0, 1)
+    written: bool = False
+
+    def draw(self, axes: "Axes") -> None:
+        grid = self.rows.pivot(index="y", columns="x", values="estimate")
+        xs, ys = list(grid.columns), list(grid.index)
+        edges = [np.arange(len(each) + 1) - 0.5 for each in (xs, ys)]
+        least, most = self.limits or (None, None)
+        cells = axes.pcolormesh(*edges, grid.to_numpy(), vmin=least, vmax=most, cmap="cividis")
+        cells.set_edgecolor("face")
+        for axis, labels in ((axes.xaxis, xs), (axes.yaxis, ys)):
+            ticks = range(0, len(labels), -(-len(labels) // 8))
+            axis.set_ticks(ticks, [str(labels[tick]) for tick in ticks])
+        if min(len(xs), 8) * max(len(str(x)) for x in xs) > _CHARACTERS_ACROSS:
+            axes.tick_params(axis="x", labelrotation=90)
+        across = _CHARACTERS_A_CELL * len(xs) + max(len(str(y)) for y in ys)
+        if self.written and across <= _CHARACTERS_A_PANEL and len(ys) <= _MOST_LINES:
+            for row in self.rows.itertuples():
+                ink = "white" if row.estimate < np.mean(cells.get_clim()) else "black"
+                text: dict[str, Any] = {"size": 5, "ha": "center", "va": "center", "color": ink}
+                axes.text(xs.index(row.x), ys.index(row.y), _spelled(row), **text)
+        if self.marked and self.marked[0] in xs and self.marked[1] in ys:
+            x, y, name = self.marked
+            ring: dict[str, Any] = {"mfc": "none", "mec": COLOURS["treatment"], "mew": 1.4}
+            axes.plot(xs.index(x), ys.index(y), "o", ms=7, label=name, clip_on=False, **ring)
+        axes.set(xlabel=self.axes_names[0], ylabel=self.axes_names[1])
+        axes.figure.colorbar(cells, ax=axes, label=self.axes_names[2])
+
+
+def _spelled(row: Any) -> str:
+    """The estimate above its interval, with no leading zeros, so that five fit across."""
+    estimate, low, high = (
+        re.sub(r"\b0\.", ".", f"{round(each, 2):z.3g}")
+        for each in (row.estimate, row.low, row.high)
+    )
+    return estimate if np.isnan(row.low) else f"{estimate}\n[{low}, {high}]"
+
+
+def wrapped(text: object, width: int) -> str:
+    return textwrap.fill(str(text), width, max_lines=4, placeholder="…")
+
+
+def series(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame, str, int]]:
+    """Each label's rows and colour, and how many earlier labels have that colour too."""
+    used: list[str] = []
+    for i, (label, own) in enumerate(rows.groupby("label", sort=False)):
+        colour = COLOURS[own["role"].iloc[0]] if "role" in own else SHADES[i % len(SHADES)]
+        yield label, own, colour, used.count(colour)
+        used.append(colour)
