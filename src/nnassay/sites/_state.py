@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import nn
@@ -75,9 +76,27 @@ def _offloaded(model: nn.Module, name: str) -> object:
 
 def _hash(named: Iterable[tuple[str, object]]) -> str:
     content = hashlib.sha256()
-    for name, tensor in named:
-        if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+    for name, held in named:
+        for tensor in _plain_tensors(held):
             content.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
             flat = tensor.detach().cpu().contiguous().reshape(-1)
             content.update(flat.view(torch.uint8).numpy().data)
     return content.hexdigest()
+
+
+def _plain_tensors(held: Any) -> Iterator[torch.Tensor]:
+    """The numbers of a weight, also where it is packed in a tuple, quantized or sparse."""
+    if isinstance(held, tuple | list):
+        for each in held:
+            yield from _plain_tensors(each)
+    elif not isinstance(held, torch.Tensor) or held.is_meta:
+        return
+    elif hasattr(held, "__tensor_flatten__"):
+        yield from _plain_tensors([getattr(held, name) for name in held.__tensor_flatten__()[0]])
+    elif held.is_quantized:
+        yield held.dequantize()
+    elif held.layout != torch.strided:
+        sparse = held.detach().to_sparse_coo().coalesce()
+        yield from (sparse.indices(), sparse.values())
+    else:
+        yield held.resolve_conj()
