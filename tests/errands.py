@@ -3,14 +3,15 @@
 import os
 import signal
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import nnassay
 from nnassay.evidence import schema
-from nnassay.runs import Job, Manifest, Output, Runner, Stage
-from nnassay.runs._result import _bare_page
+from nnassay.runs import Dispatcher, Job, Manifest, Output, Runner, Stage, general_layout
 
 
 class Errands:
@@ -60,7 +61,7 @@ def run_errands(errands, out, workers, first=None, second=None, device="cpu"):
         manifest=Manifest(assay="errands", config={"device": device}, hashes={}),
         claims=[],
         schema=schema(),
-        layout=_bare_page,
+        layout=general_layout,
     ).evidence
 
 
@@ -72,3 +73,39 @@ def check_a_killed_worker_costs_only_its_job(home, out):
     assert len(errands.starts("first")) == len(errands.starts("last")) == 1
     assert len({pid for key in ("first", "second") for pid, _ in errands.starts(key)}) == 3
     return found
+
+
+def check_closures_travel_and_errors_come_back(workers):
+    """The error's class is local, and pickle alone could not make it again."""
+
+    class Fussy(Exception):
+        def __init__(self, what, *, code):
+            super().__init__(f"{what} ({code})")
+            self.code = code
+
+    def callback(seed):
+        if seed == 2:
+            error = Fussy("no good", code=7)
+            error.add_note("In the arm 'mine'.")
+            raise error from KeyError("deeper")
+        return seed * scale
+
+    def do(context, job, needs):
+        return Output([{"arm": job.key, "value": context(job.seed)}])
+
+    scale, rows = 1.5, []
+    with pytest.raises(Fussy, match=r"no good \(7\)") as caught:
+        for seed in (1, 2):
+            result = Runner(None, workers, progress=False).run(
+                [Stage("only", [Job("job", "job", {}, seed, do=do)])],
+                Dispatcher(lambda seed: callback(seed)),
+                manifest=Manifest(assay="errands", config={}, hashes={}),
+                claims=[],
+                schema=schema(),
+                layout=general_layout,
+            )
+            rows += result.evidence["value"].tolist()
+    error = caught.value
+    assert (rows, error.code, error.__notes__) == ([1.5], 7, ["In the arm 'mine'."])
+    assert isinstance(error.__cause__, KeyError)
+    assert "in callback" in "".join(traceback.format_exception(error))

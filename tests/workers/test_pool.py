@@ -3,7 +3,12 @@ from contextlib import closing
 
 import pandas as pd
 import pytest
-from errands import Errands, check_a_killed_worker_costs_only_its_job, run_errands
+from errands import (
+    Errands,
+    check_a_killed_worker_costs_only_its_job,
+    check_closures_travel_and_errors_come_back,
+    run_errands,
+)
 
 from nnassay._errors import RunError
 from nnassay.runs import Job, Output
@@ -63,3 +68,7 @@ def test_a_worker_may_die_as_it_starts_but_not_every_one():
     assert finish([Scripted("badly"), Scripted("well")], 1, "a") == ["a"]
     with pytest.raises(RunError, match=r"die as they start\. It was scripted"):
         finish([Scripted("badly") for _ in range(9)], 2, "ab")
+
+
+def test_closures_reach_a_process_and_its_errors_come_back_whole():
+    check_closures_travel_and_errors_come_back(workers=2)

@@ -9,10 +9,15 @@ import pandas as pd
 import psutil
 import pytest
 import ray
-from errands import Errands, check_a_killed_worker_costs_only_its_job, run_errands
+from errands import (
+    Errands,
+    check_a_killed_worker_costs_only_its_job,
+    check_closures_travel_and_errors_come_back,
+    run_errands,
+)
 
 import nnassay
-from nnassay.runs.workers import _instance
+from nnassay.runs.workers import _ray
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -29,7 +34,7 @@ def instance(tmp_path_factory):
         patch.chdir(home)
         patch.setenv("XDG_CACHE_HOME", str(home))
         patch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 2, "GPU": 1}')
-        _instance.start_local()
+        _ray.start_local()
     yield home
     ray.shutdown()
 
@@ -49,6 +54,11 @@ def test_a_killed_actor_costs_only_its_job_with_no_shared_disk(instance, tmp_pat
     alone = run_errands(Errands(tmp_path / "alone"), None, 1)
     pd.testing.assert_frame_equal(found, alone, check_exact=True)
     assert not (instance / "run").exists()
+
+
+def test_closures_reach_an_actor_and_its_errors_come_back_whole(instance):
+    with nnassay.on_ray():
+        check_closures_travel_and_errors_come_back(workers=1)
 
 
 def test_a_run_on_a_gpu_asks_for_one_and_bad_input_keeps_its_message(instance, tmp_path):
@@ -122,9 +132,9 @@ def test_an_address_where_nothing_listens_is_refused_at_once():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(nnassay.InputError, match=r"Cannot join Ray.*refused"):
-            _instance.join(f"127.0.0.1:{closed.getsockname()[1]}")
+            _ray.join(f"127.0.0.1:{closed.getsockname()[1]}")
     with pytest.raises(nnassay.InputError, match="not a host and a port"):
-        _instance.join("head")
+        _ray.join("head")
 
 
 @pytest.mark.parametrize(("device", "message"), [("cuda:1", "device cuda"), ("auto", "--ray-gpus")])

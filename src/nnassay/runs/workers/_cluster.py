@@ -46,20 +46,20 @@ class Cluster:
         """What starts a worker."""
         import ray
 
-        from nnassay.runs.workers import _actors, _instance
+        from nnassay.runs.workers import _ray
 
         if not ray.is_initialized():
             self.leaving.callback(ray.shutdown)
             if self.address is None:
-                _instance.start_local()
+                _ray.start_local()
             else:
-                _instance.join(self.address)
-        if not _instance.has_room(cpus=self.cpus, gpus=gpus):
+                _ray.join(self.address)
+        if not _ray.has_room(cpus=self.cpus, gpus=gpus):
             lack = f"Ray has no node with {self.cpus} CPUs and {gpus:g} GPUs for a worker."
             if self.address is None:
                 raise InputError(f"{lack} Lower --ray-cpus or --ray-gpus.")
             print(f"{lack} Waiting for the cluster to add one.", file=sys.stderr)
-        return _actors.actors(measure, cpus=self.cpus, gpus=gpus)
+        return _ray.actors(measure, cpus=self.cpus, gpus=gpus)
 
 
 current_cluster: ContextVar[Cluster | None] = ContextVar("current_cluster", default=None)
