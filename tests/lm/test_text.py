@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from nnassay import InputError
 from nnassay.lm import Codec, Question
-from nnassay.lm._matching import Status, status, useful_tokens
+from nnassay.lm._matching import Status, contains, status, token_f1, useful_tokens
 
 CONFIG = tiny.model().config
 
@@ -84,3 +84,18 @@ def test_no_token_off_the_shortlist_can_lead_to_an_answer(answer, vocabulary, da
     useful = useful_tokens(vocabulary, [answer])
     for token, text in enumerate(vocabulary):
         assert token in useful or status(f" {start}{text}", [answer]) == Status.WRONG
+
+
+@pytest.mark.parametrize(
+    ("text", "answers", "holds", "f1"),
+    [
+        ("It is the Eiffel Tower.", ["An eiffel tower"], 1, 2 * 2 / (4 + 2)),
+        ("Parisian", ["Paris"], 0, 0),
+        ("tower, Eiffel", ["Rome", "Eiffel Tower"], 0, 1),
+        ("B", ["A"], 0, 0),
+        ("(A)", ["A"], 1, 1),
+        ("", ["?"], 0, 0),
+    ],
+)
+def test_containment_and_f1_go_by_normalised_words(text, answers, holds, f1):
+    assert (contains(text, answers), token_f1(text, answers)) == (holds, pytest.approx(f1))

@@ -47,6 +47,15 @@ class _Address(NamedTuple):
         name = self.base if self.commit else folder_here(self.base)
         return {"pretrained_model_name_or_path": name, "trust_remote_code": False} | place
 
+    def has(self, file: str) -> bool:
+        if not self.commit:
+            return Path(folder_here(self.base), file).is_file()
+        try:
+            cached_file(self.base, file, revision=self.commit, subfolder=self.subfolder)
+        except OSError:
+            return False
+        return True
+
 
 @dataclass(eq=False)
 class Source:
@@ -238,26 +247,16 @@ def _address_of(name: str) -> _Address:
 def _refuse_pickles(name: str, address: _Address, config: Any) -> None:
     """Two ways in which transformers would read one even when asked for safetensors."""
     named = getattr(config, "transformers_weights", None) or ".safetensors"
-    folder = Path(folder_here(address.base))
-    adapter = (folder / "adapter_config.json").is_file()
-    if ".safetensors" not in named or (
-        adapter and not (folder / "adapter_model.safetensors").is_file()
-    ):
+    adapter = address.has("adapter_config.json") and not address.has("adapter_model.safetensors")
+    if adapter or ".safetensors" not in named:
         raise InputError(f"{name} keeps weights in a pickle. {_NO_PICKLES}")
 
 
 def _tokenizer(address: _Address) -> Any:
     """A checkpoint in a subfolder often shares the tokenizer at the top of its repository."""
-    arguments = address.arguments
-    if address.subfolder and not cached_file(
-        address.base,
-        "tokenizer_config.json",
-        revision=address.commit,
-        subfolder=address.subfolder,
-        _raise_exceptions_for_missing_entries=False,
-    ):
-        arguments["subfolder"] = ""
-    return transformers.AutoTokenizer.from_pretrained(**arguments)
+    if address.subfolder and not address.has("tokenizer_config.json"):
+        address = address._replace(subfolder="")
+    return transformers.AutoTokenizer.from_pretrained(**address.arguments)
 
 
 def _loader(config: Any) -> Any:

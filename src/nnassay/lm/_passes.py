@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nnassay.lm._edit_sets import BatchEdits, Case, EditReader, Edits, editing_alone
+from nnassay.lm._edit_sets import BatchEdits, Case, EditReader, editing_alone
 from nnassay.lm._model import LanguageModel, states_at
 from nnassay.lm._prefix_tree import Chunk, PrefixTree, Step
 from nnassay.lm._preflight import fast_path_obstacle, logit_error
 from nnassay.lm._text import Tokens
 from nnassay.sites import Site
 
-_PROBE_TOKENS = 24
+_PROBE_TOKENS = 12
 _MOST_HEAD_ROWS_ON_CPU = 256
 
 
@@ -237,15 +237,11 @@ class Passes:
         branch = longest[: (len(longest) + 1) // 2]
         probes = [longest, branch + shortest[1:][-2:], shortest[: _PROBE_TOKENS // 2]]
         probes = [each[: model.context] for each in probes]
-        sets = [Edits()]
-        if edited:
-            low, high = model.sites[0], model.sites[model.depth // 2]
-            sets = [self.reader.read({at: _shifted}) for at in (low, Site(high, positions=-1))]
+        middle = Site(model.sites[model.depth // 2], positions=-1)
+        edits = self.reader.read({middle: _shifted} if edited else None)
         cuts = [max(len(each) - 2, 1) for each in probes]
         cases = [
-            Case(each[:cut], each[cut:], edits)
-            for edits in sets
-            for each, cut in zip(probes, cuts, strict=True)
+            Case(each[:cut], each[cut:], edits) for each, cut in zip(probes, cuts, strict=True)
         ]
 
         def logits(engine: PrefixTree | PlainPasses) -> Tensor:

@@ -166,6 +166,9 @@ def _unseen_by_probes(model: LanguageModel, longest: int) -> str | None:
     short = rope.get("original_max_position_embeddings", longest)
     if rope.get("rope_type") == "longrope" and longest > short:
         return f"past {short:,} tokens, its positions depend on the sequence's length"
+    # Llama 4 counts a batch's padding as positions, and padding can double a sequence.
+    if getattr(config, "attn_temperature_tuning", False) and 2 * longest >= config.floor_scale:
+        return "in sequences this long, its attention depends on the batch's padding"
     return None
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from pydantic import field_validator
@@ -96,7 +97,6 @@ class Prompter:
         self.chat = prompting.chat and has_chat
         self._form, marked, _ = (prompting.template or "{input}").partition("{output}")
         self._gap = "" if marked else " "
-        self._chat_gap: str | None = None
 
     def encode(self, item: TaskItem, *, as_choice: bool = False) -> Encoded:
         """Raises `InputError`, naming the item, if it is past the window or has no answer."""
@@ -149,7 +149,9 @@ class Prompter:
             return found[0].prompt + (() if isinstance(item, Choice) else found[0].tokens), found
         text = self._written(question, item.context or "")
         if self.chat:
-            return self._chat([Message("user", text.strip(" "))], answers, whole_prompt)
+            # Blanks before a template's {output} belong to the answer, which is another turn.
+            asked = text if self._gap else text.rstrip(" ")
+            return self._chat([Message("user", asked)], answers, whole_prompt)
         return self._plain(system + text, answers, self._gap, whole_prompt)
 
     def _written(self, question: str, context: str) -> str:
@@ -193,24 +195,25 @@ class Prompter:
     ) -> tuple[Tokens, tuple[Answer, ...]]:
         """The template brings its own special tokens, so none is added."""
         encode, rendered = self._codec.encode, self._rendered(self._with_system(turns))
-        endings = [answer.lstrip(" ") for answer in answers]
         if not isinstance(rendered, str):
-            own = self._codec.checked(rendered)
+            own, endings = self._codec.checked(rendered), [each.lstrip(" ") for each in answers]
             return self._split(own, [own + encode(each) for each in endings], endings, whole_prompt)
-        bare = rendered.rstrip(" ")
-        endings = [rendered[len(bare) :] + self._gap_in_chat() + each for each in endings]
+        bare, (gap, trims) = rendered.rstrip(" "), self._reply_form
+        endings = [each.strip() if trims else each for each in answers]
+        endings = [rendered[len(bare) :] + (gap if e[:1].strip() else "") + e for e in endings]
         wholes = [encode(bare + ending) for ending in endings]
         return self._split(encode(bare), wholes, endings, whole_prompt)
 
-    def _gap_in_chat(self) -> str:
-        """The blanks that the template writes before a reply, as after "[/INST]"."""
-        if self._chat_gap is None:
-            asked = [Message("user", "Which?")]
-            prompt = str(self._rendered(asked))
-            whole = str(self._rendered([*asked, Message("assistant", "This.")], answered=True))
-            found = re.match(re.escape(prompt) + r"(\s*)This\.", whole)
-            self._chat_gap = found[1] if found else ""
-        return self._chat_gap
+    @cached_property
+    def _reply_form(self) -> tuple[str, bool]:
+        """The blanks that the template puts before a reply, and whether it trims the reply's."""
+        asked = [Message("user", "Which?")]
+        bare, spaced = (
+            str(self._rendered([*asked, Message("assistant", reply)], answered=True))
+            for reply in ("This.", " This.")
+        )
+        found = re.match(re.escape(str(self._rendered(asked))) + r"(\s*)This\.", bare)
+        return found[1] if found else "", bare == spaced
 
     def _rendered(self, turns: list[Message], *, answered: bool = False) -> str | list[int]:
         # A model that would reason first must answer at once, since its answer is what is scored.
