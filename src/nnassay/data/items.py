@@ -57,12 +57,14 @@ class Items:
         source: As the user gave it. A tuple or a mapping holds columns of one length.
         indices: Which of the source's items these are, in order.
         tags: Evidence columns, such as `item` and `cluster`, for each item of the whole source.
+        labelled: Whether a batch must have labels. If not, columns are all inputs.
     """
 
     name: str
     source: Any
     indices: NDArray[np.int64]
     tags: Mapping[str, Sequence[str | None]]
+    labelled: bool = True
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -72,6 +74,9 @@ class Items:
 
     def tagged(self, **tags: Sequence[str | None]) -> Self:
         return replace(self, tags={**self.tags, **tags})
+
+    def unlabelled(self) -> Self:
+        return replace(self, labelled=False)
 
     def tag(self, column: str) -> list[str | None]:
         """These items' values in one column; None where the source has none."""
@@ -95,15 +100,16 @@ class Items:
         """All of them in the source's own form. Tensors are copies, on `device` if given."""
         return _moved(self._take(self.source), device)
 
-    def batch(self, *, labelled: bool = True) -> Batch:
-        """All of them as tensors. Where no labels are needed, columns are all inputs."""
+    def batch(self) -> Batch:
+        """All of them as tensors."""
         held = self._take(self.source)
-        if labelled or isinstance(self.source, data.Dataset | data.DataLoader) or _is_records(held):
-            return Batch(self.names, *examples_in(held, self.name, labelled=labelled))
+        collated = isinstance(self.source, data.Dataset | data.DataLoader)
+        if self.labelled or collated or _is_records(held):
+            return Batch(self.names, *examples_in(held, self.name, self.labelled, collated))
         return Batch(self.names, _tensors(held, self.name), None)
 
-    def batches(self, size: int, *, labelled: bool = True) -> Iterator[Batch]:
-        return (part.batch(labelled=labelled) for part in self.parts(size))
+    def batches(self, size: int) -> Iterator[Batch]:
+        return map(Items.batch, self.parts(size))
 
     def digest(self) -> str:
         """A hash of the items' content."""
@@ -210,17 +216,19 @@ def inputs_and_labels(batch: Any) -> tuple[Any, Any]:
     return dict(inputs) if isinstance(inputs, Mapping) else inputs, labels
 
 
-def examples_in(held: Any, name: str, *, labelled: bool = True) -> tuple[Any, Any]:
+def examples_in(
+    held: Any, name: str, labelled: bool = True, collated: bool = False
+) -> tuple[Any, Any]:
     """The inputs and labels, as tensors, of a batch that `Items.read` gave."""
-    if _is_records(held):
-        held = Indexed.of(held, name).batch(range(len(held)))
+    if not collated and _is_records(held):
+        held, collated = Indexed.of(held, name).batch(range(len(held))), True
     inputs, labels = inputs_and_labels(held)
     if labelled and labels is None:
         raise InputError(
             f"The {name} items have no labels. Make each (inputs, labels), or a dict with the key "
             "'labels'."
         )
-    if isinstance(held, list):
+    if collated or isinstance(held, list):
         # A collate_fn made these, and may have left text in them for the model to tokenize.
         return inputs, labels
     return _tensors(inputs, name), None if labels is None else _tensors(labels, name)

@@ -1,6 +1,7 @@
 """The jobs of a recipe: fits, searches on the select split, and tests."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -48,10 +49,10 @@ class Plan:
 
     def __init__(self, *stages: str) -> None:
         self.stages: dict[str, list[Job]] = {name: [] for name in stages}
-        self._work: dict[str, tuple[Case, Work]] = {}
+        self._work: dict[str, tuple[Case | None, Work]] = {}
 
-    def add(self, stage: str, job: Job, case: Case, work: Work) -> Job:
-        """Any work on a case, such as a fit that several arms share."""
+    def add(self, stage: str, job: Job, case: Case | None, work: Work) -> Job:
+        """Any work, on a case or on none, such as a fit that several arms share."""
         assert job.key not in self._work, job.key
         job = replace(job, do=Plan._do)
         self._work[job.key] = case, work
@@ -112,7 +113,7 @@ class Plan:
 
     def _do(self, job: Job, needs: Needs) -> Output:
         case, work = self._work[job.key]
-        with case.running(job, needs):
+        with case.running(job, needs) if case else nullcontext():
             return work(case, job, needs)
 
     def _check_replay(

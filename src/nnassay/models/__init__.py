@@ -34,6 +34,7 @@ from nnassay.models._scores import (
     not_classes,
     scores_of,
 )
+from nnassay.models._taps import Tap, TappedModel, TappedPass
 
 __all__ = [
     "UNLABELLED",
@@ -42,6 +43,9 @@ __all__ = [
     "SavedWeights",
     "Scores",
     "Sites",
+    "Tap",
+    "TappedModel",
+    "TappedPass",
     "accuracy",
     "arguments",
     "as_array",

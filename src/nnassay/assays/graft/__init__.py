@@ -82,7 +82,7 @@ def graft(
 
 def _listed(given: Any) -> list[Any]:
     """`[model, tokenizer]` is one model."""
-    sources = str | os.PathLike | tuple | list
+    sources = (str, os.PathLike, tuple, list)
     return (
         given if isinstance(given, list) and all(isinstance(e, sources) for e in given) else [given]
     )

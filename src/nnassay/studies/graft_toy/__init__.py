@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from nnassay.assays.graft.activations._claims import CLAIMS as _OF_THE_ASSAY
+from nnassay.assays.graft.activations._design import CLAIMS as _OF_THE_ASSAY
 from nnassay.runs import Result, Runner
-from nnassay.studies.graft_toy._config import SIZES, ToyConfig
+from nnassay.studies.graft_toy._design import SIZES, ToyConfig
 
 __all__ = ["CLAIMS", "run"]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from nnassay.assays.graft.activations import _page as of_assay
 from nnassay.report import Page, settings_in, shell_command
 from nnassay.runs import Manifest
-from nnassay.studies.graft_toy._config import ToyConfig
+from nnassay.studies.graft_toy._design import ToyConfig
 from nnassay.verdicts import Judgement
 
 

@@ -1,24 +1,35 @@
 """Trains the models as jobs of the run, and hands each pair of them to the assay."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import product
 
 import torch
 
 from nnassay._seeds import derive_seed
-from nnassay.assays.graft.activations import _arms as arms
-from nnassay.assays.graft.activations._claims import CROSSED, MATCHED, Claims
-from nnassay.assays.graft.activations._manifest import manifest_for
-from nnassay.assays.graft.activations._pair import DONOR, RECIPIENT, UNRELATED, Setup, opened
-from nnassay.assays.graft.activations._plan import JOBS, Case, plan
-from nnassay.assays.graft.activations._scoring import Metric
-from nnassay.assays.graft.activations._strata import strata_of
-from nnassay.assays.graft.activations._survey import survey
-from nnassay.runs import Artifact, Job, Needs, Output, Result, Runner, Stage, slug
-from nnassay.sites import SharesCores, Site, preserved, usable_device
+from nnassay.assays.graft.activations import _design as arms
+from nnassay.assays.graft.activations._design import CROSSED, MATCHED, Claims
+from nnassay.assays.graft.activations._pair import (
+    DONOR,
+    RECIPIENT,
+    UNRELATED,
+    Metric,
+    Setup,
+    opened,
+    strata_of,
+)
+from nnassay.assays.graft.activations._preflight import applicable_arms
+from nnassay.assays.graft.activations._recipe import (
+    STAGES,
+    ActivationGraft,
+    add_graft,
+    manifest_for,
+)
+from nnassay.experiments.engine import Plan
+from nnassay.runs import Job, Needs, Output, Result, Runner, slug
+from nnassay.sites import Site, preserved, usable_device
 from nnassay.studies.graft_toy import _programs
-from nnassay.studies.graft_toy._config import ToyConfig
+from nnassay.studies.graft_toy._design import ToyConfig
 from nnassay.studies.graft_toy._model import Transformer, train
 from nnassay.studies.graft_toy._page import layout
 from nnassay.verdicts import Claim
@@ -30,64 +41,48 @@ _KINDS = {_SAME: MATCHED, _DIFFERENT: CROSSED}
 _TRAINED = 0.95
 
 
-@dataclass(frozen=True)
-class _Measure(SharesCores):
-    config: ToyConfig
-    setup: Setup
-    design: arms.Design
-
-    def __call__(self, job: Job, needs: Needs) -> Output:
-        if job.params["do"] == "model":
-            return self._trained(job)
-        models = {role: self._loaded(needs[role]) for role in _ROLES}
-        with opened(models, self.setup, job.seed) as pair:
-            return JOBS[job.params["do"]](pair, self.design, job, needs)
-
-    def _trained(self, job: Job) -> Output:
-        """In float32, whatever dtype the grafts then run in."""
-        if job.params["role"] == RECIPIENT:
-            programs = _programs.stratum(with_omega=False, held_out=False)
-        else:
-            skill = _programs.OMEGA if job.params["role"] == DONOR else _programs.PSI
-            programs = _programs.programs(skill, held_out=False)
-        model = _untrained(self.config, job.params["start"]).to(usable_device(self.config.device))
-        train(model, programs, self.config.steps, job.seed)
-        return Output(arrays={name: t.cpu().numpy() for name, t in model.state_dict().items()})
-
-    def _loaded(self, artifact: Artifact) -> Transformer:
-        model = _untrained(self.config, 0)
-        model.load_state_dict({name: torch.tensor(a) for name, a in artifact.arrays.items()})
-        return _placed(model, self.config)
-
-
 def run_study(config: ToyConfig, runner: Runner) -> Result:
-    starts = range(1, config.seeds + 1)
-    trainings = {each: _training(config, *each) for each in product(_ROLES, starts)}
-    cases = [
-        Case(
-            f"D{d}",
-            f"R{r}",
-            _SAME if d == r else _DIFFERENT,
-            {role: trainings[role, r if role == RECIPIENT else d] for role in _ROLES},
-        )
-        for d, r in product(starts, repeat=2)
-    ]
-    setup = _setup(config)
+    starts, plan, setup = range(1, config.seeds + 1), Plan("models", *STAGES), _setup(config)
+    trainings = {
+        each: plan.add("models", _training(config, *each), None, partial(_trained, config))
+        for each in product(_ROLES, starts)
+    }
     # What can run depends on the networks' layout alone, so untrained ones stand in.
     stand_ins = {role: _placed(_untrained(config, i), config) for i, role in enumerate(_ROLES)}
     with opened(stand_ins, setup, config.seed) as pair:
-        design = survey(pair)
+        applicable = applicable_arms(pair)
         names = {DONOR: f"D1 to D{config.seeds}", RECIPIENT: f"R1 to R{config.seeds}"}
-        manifest = manifest_for("graft-toy", pair, design, names, {})
-        stages = [Stage("models", list(trainings.values())), *plan(cases, pair, design)]
-    return runner.run(
-        stages,
-        _Measure(config, setup, design),
-        manifest=manifest,
-        claims=[*Claims(design, config, "accuracy", _KINDS, seen_split=True), *_are_trained()],
-        schema=arms.SCHEMA,
-        layout=layout,
-    )
+        manifest = manifest_for("graft-toy", pair, applicable, names, {})
+        for d, r in product(starts, repeat=2):
+            columns = {
+                "donor": f"D{d}",
+                "recipient": f"R{r}",
+                "pairs": _SAME if d == r else _DIFFERENT,
+            }
+            making = {role: trainings[role, r if role == RECIPIENT else d] for role in _ROLES}
+            case = ActivationGraft(partial(_loaded, config), setup, applicable, columns, making)
+            add_graft(plan, case, pair, f"D{d} to R{r}", rescue=r == 1)
+    claims = [*Claims(applicable, config, "accuracy", _KINDS, seen_split=True), *_are_trained()]
+    return plan.run(runner, manifest=manifest, claims=claims, schema=arms.SCHEMA, layout=layout)
+
+
+def _trained(config: ToyConfig, _: None, job: Job, needs: Needs) -> Output:
+    """In float32, whatever dtype the grafts then run in."""
+    if job.params["role"] == RECIPIENT:
+        programs = _programs.stratum(with_omega=False, held_out=False)
+    else:
+        skill = _programs.OMEGA if job.params["role"] == DONOR else _programs.PSI
+        programs = _programs.programs(skill, held_out=False)
+    model = _untrained(config, job.params["start"]).to(usable_device(config.device))
+    train(model, programs, config.steps, job.seed)
+    return Output(arrays={name: t.cpu().numpy() for name, t in model.state_dict().items()})
+
+
+def _loaded(config: ToyConfig, needs: Needs) -> Mapping[str, Transformer]:
+    models = {role: _untrained(config, 0) for role in _ROLES}
+    for role, model in models.items():
+        model.load_state_dict({name: torch.tensor(a) for name, a in needs[role].arrays.items()})
+    return {role: _placed(model, config) for role, model in models.items()}
 
 
 def _setup(config: ToyConfig) -> Setup:
@@ -111,7 +106,7 @@ def _training(config: ToyConfig, role: str, start: int) -> Job:
     return Job(
         key=slug(role, str(start)),
         title=f"{role} {start}",
-        params={"do": "model", "role": role, "start": start},
+        params={"role": role, "start": start},
         seed=derive_seed(config.seed, role, start),
         keep=True,
     )

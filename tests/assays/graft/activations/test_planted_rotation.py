@@ -15,7 +15,7 @@ from scipy import linalg
 from sklearn.linear_model import Ridge
 
 import nnassay
-from nnassay.assays.graft.activations._arms import TREATMENTS
+from nnassay.assays.graft.activations._design import TREATMENTS
 
 ALL = [arm.name for arm in TREATMENTS]
 

@@ -13,10 +13,8 @@ from torch import nn
 
 import nnassay
 from nnassay.assays.graft.activations._grafts import shuffled
-from nnassay.assays.graft.activations._items import items_of
-from nnassay.assays.graft.activations._network import Network
-from nnassay.assays.graft.activations._replay import Replay
 from nnassay.maps import Paired, States, Streamed, fit_map
+from nnassay.models import TappedModel, TappedPass
 
 
 @given(st.lists(st.integers(1, 59), unique=True, max_size=6), st.sampled_from([0, 1e6]))
@@ -103,11 +101,12 @@ class Residual(nn.Module):
 def test_a_replay_equals_a_plain_edit_and_skips_what_is_below(site):
     torch.manual_seed(0)
     model, x = Residual().eval(), torch.randn(5, 3, 4, 6)
-    sample = items_of(x, "x", labelled=False)
-    network = Network("recipient", model, site, layers=(), sample=sample, feature_axis=None)
+    network = TappedModel(
+        "model", model, site, layers=(), sample=lambda n: x[:n], feature_axis=None
+    )
     calls, forward = [], model.layers[0].forward
     model.layers[0].forward = counted = lambda h: calls.append(1) or forward(h)
-    replay = Replay(network, network.tap, x, fast=True)
+    replay = TappedPass(network, network.tap, x, fast=True)
     states = torch.randn(2, 5, 4, 6, 3)
     outputs = [replay.under(state) for state in states]
     assert len(calls) == 1 and model.layers[0].forward is counted

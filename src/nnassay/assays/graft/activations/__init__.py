@@ -1,10 +1,12 @@
 """Does a skill carry over in the activations, between any two networks?"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nnassay.assays.graft.activations._config import ActivationsConfig
+from nnassay._settings import checks_keywords
+from nnassay.assays.graft.activations._design import ActivationsConfig
+from nnassay.evidence import MIN_DRAWS
 from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["graft_activations"]
 
 
+@checks_keywords
 def graft_activations(
     donor: "nn.Module",
     recipient: "nn.Module",
@@ -26,16 +29,40 @@ def graft_activations(
     unrelated: "nn.Module | None" = None,
     metric: Callable[[Any, Any], Any] | None = None,
     seen: Callable[[Any, Any], Any] | None = None,
+    treatments: str | Sequence[str] | None = None,
+    strength: float = 1.0,
+    margin: float = 0.1,
+    retain_margin: float = 0.05,
+    rank: int | None = None,
+    draws: int = MIN_DRAWS,
+    feature_axis: int | None = None,
+    weights_block: str | None = None,
+    weights_mlp: str | None = None,
+    ablate: str | None = None,
+    skip: str | Sequence[str] = (),
+    strengths: float | Sequence[float] = (0, 0.25, 0.5, 0.75, 1, 1.5, 2),
+    donor_layers: str | Sequence[str] = (),
+    recipient_layers: str | Sequence[str] = (),
+    adapter_width: int = 64,
+    adapter_steps: int = 400,
+    adapter_items: int = 1024,
+    max_select: int = 100,
+    max_test: int = 500,
+    batch_size: int = 64,
+    fast: bool = True,
+    seed: int = 0,
+    device: Any = None,
+    dtype: Any = None,
     out: str | os.PathLike[str] | None = None,
     workers: int = 1,
     progress: bool = True,
-    **settings: Any,
 ) -> Result:
     """Blends the donor's mapped state into the recipient's, and tests what came with it.
 
     The graft is `h ← h + α·(map(h_donor) - h)`. Each treatment gets the findings `transfers`, on
     the target stratum, and `retains`, on the control stratum. Those of `procrustes-task-free`
     come first and are primary; the others are exploratory. The models come back as they were.
+    The manual's page on grafts of activations describes each setting.
 
     Args:
         donor: The network that has the skill.
@@ -54,16 +81,14 @@ def graft_activations(
         out: A folder to write the run to. The same call on it again resumes.
         workers: How many processes share the jobs. Each holds the models and the data.
         progress: Whether to show progress on stderr.
-        **settings: `seed`, `device`, `dtype`, `treatments`, `strength`, `margin`, `retain_margin`,
-            `ablate` and the others that the manual describes.
 
     Raises:
         InputError: Before any long work, for a model, site, stratum, setting or folder that
             cannot serve. An arm that cannot run is left out, and the notes say why.
     """
-    config = ActivationsConfig.of(settings)
+    config = ActivationsConfig.from_arguments(locals())
     runner = Runner(out, workers, progress)
-    from nnassay.assays.graft.activations._assay import Given, run_pair
+    from nnassay.assays.graft.activations._recipe import run_pair
 
-    given = Given(donor, recipient, unrelated, site, target, control, task_free, metric, seen)
-    return run_pair(given, config, runner)
+    models = {"donor": donor, "recipient": recipient, "unrelated donor": unrelated}
+    return run_pair(models, site, (target, control, task_free), metric, seen, config, runner)

@@ -1,17 +1,18 @@
-"""A user's model with its sites. A state always has its items first and its features last."""
+"""A model's states at its sites, always with the items first and the features last."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from nnassay._errors import InputError, blamed_on
-from nnassay.assays.graft.activations._items import Items
-from nnassay.models import arguments, output_of
+from nnassay.models._calls import arguments, output_of
+from nnassay.models._replay import Replay
 from nnassay.sites import Site, capture, edit, place_of
 
 MAX_WIDTH = 8192
@@ -52,12 +53,12 @@ class _Enough(Exception):
     """Ends a forward pass once every state that was asked for is in hand."""
 
 
-class Network:
-    """A donor or a recipient.
+class TappedModel:
+    """A model with sites whose layout is known.
 
     Args:
         layers: More module paths, each tapped in the same way as the site.
-        sample: Items to find the layout of each site with.
+        sample: Gives the inputs of that many items, to find the layout of each site with.
 
     Raises:
         InputError: The model does not run on the sample, or a site cannot serve.
@@ -70,7 +71,7 @@ class Network:
         site: Site,
         *,
         layers: Sequence[str],
-        sample: Items,
+        sample: Callable[[int], Any],
         feature_axis: int | None,
     ) -> None:
         self.role, self.model = role, model
@@ -79,7 +80,7 @@ class Network:
         self.device, self.dtype = place_of(model)
         sites = [replace(site, path=path) for path in dict.fromkeys([*layers, site.path])]
         # The axis that grows with the batch holds the items, whatever the model's convention.
-        two, three = (self.tried(sample[[0] * count], sites) for count in (2, 3))
+        two, three = (self.tried(sample(count), sites, "target") for count in (2, 3))
         self.taps = {s.path: self._tap(s, two[s], three[s], feature_axis) for s in sites}
         self.tap = self.taps[site.path]
 
@@ -113,14 +114,13 @@ class Network:
         """While the block runs, the state at the tap is this one."""
         return edit(self.model, {tap.site: partial(tap.tensor_of, state)})
 
-    def tried(self, items: Items, sites: Sequence[Site]) -> dict[str | Site, Tensor]:
+    def tried(self, inputs: Any, sites: Sequence[Site], name: str) -> dict[str | Site, Tensor]:
         """The tensor at each site, from a pass whose failure is blamed on the input."""
-        inputs = items.batch().inputs
         fix = (
-            "Both networks get the same batch: a tensor as the one argument, a tuple as several, "
+            "It gets each batch as it is: a tensor as the one argument, a tuple as several, "
             "and a dict as keywords."
         )
-        with blamed_on(f"The {self.role}", fix, when=f"on the {items.name} inputs"):
+        with blamed_on(f"The {self.role}", fix, when=f"on the {name} inputs"):
             try:
                 with capture(self.model, sites) as seen:
                     self.output(inputs)
@@ -165,3 +165,36 @@ class Network:
             for module in self.model.modules()
         )
         return 1 if tensor.ndim > 3 or convolved else -1
+
+
+class TappedPass:
+    """One batch in a model, which can then be run with other states at one tap.
+
+    Args:
+        fast: Whether what lies below the tap is replayed, and not computed again.
+
+    Attributes:
+        output: The untouched output.
+        state: The untouched state at the tap.
+    """
+
+    def __init__(self, network: TappedModel, tap: Tap, inputs: Any, *, fast: bool) -> None:
+        self._network, self._tap, self._inputs = network, tap, inputs
+        self._sites = frozenset([tap.site])
+        self._replay = Replay(network.model, [self._sites]) if fast else None
+        with torch.no_grad(), self._replay.recording() if self._replay else nullcontext():
+            self.output, (self.state,) = network.read(inputs, [tap])
+
+    def under(self, state: Tensor) -> Any:
+        """The output with this state at the tap. Gradients flow back to the state."""
+        with ExitStack() as stack:
+            if self._replay:
+                stack.enter_context(self._replay.replaying(self._sites))
+            stack.enter_context(self._network.holding(self._tap, state))
+            return self._network.output(self._inputs)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        held = (each for each in tree_leaves([self.output, self.state]) if isinstance(each, Tensor))
+        return sum(each.nbytes for each in held) + (self._replay.size if self._replay else 0)

@@ -1,5 +1,6 @@
-"""Tries the networks on a few items before any long work: what is refused, and which arms run."""
+"""Tries the networks and reads the items before any long work: what is refused, and what runs."""
 
+from collections import Counter
 from collections.abc import Iterator
 from math import prod
 from typing import Any
@@ -9,30 +10,37 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from nnassay._errors import InputError, first_line
-from nnassay.assays.graft.activations import _arms as arms
-from nnassay.assays.graft.activations import _scoring, _weights
-from nnassay.assays.graft.activations._arms import Design
-from nnassay.assays.graft.activations._fit import check_positions
-from nnassay.assays.graft.activations._grafts import shuffled
-from nnassay.assays.graft.activations._held_out import skipping
-from nnassay.assays.graft.activations._items import Items
-from nnassay.assays.graft.activations._pair import Pair
-from nnassay.assays.graft.activations._replay import Replay
-from nnassay.assays.graft.activations._rescue import ablated
+from nnassay._seeds import digest
+from nnassay.assays.graft.activations import _design as arms
+from nnassay.assays.graft.activations._design import Applicable
+from nnassay.assays.graft.activations._grafts import ablated, misfit, shuffled, skipping
+from nnassay.assays.graft.activations._pair import Pair, check_positions
+from nnassay.data.items import Batch, Items
 from nnassay.evidence import Arm
 from nnassay.maps import normal, with_norm_of
+from nnassay.models import (
+    TappedPass,
+    check_labels,
+    count_classes,
+    distillation_loss,
+    label_loss,
+    logits_in,
+    not_classes,
+    watched,
+)
 from nnassay.sites import Site, capture
 
 _SAMPLE = 8
+_PROBE_ITEMS, _PROBE_OUTPUTS = 32, 64
 
 
-def survey(pair: Pair) -> Design:
+def applicable_arms(pair: Pair) -> Applicable:
     """Raises `InputError` if the primary graft, or an option that was asked for, cannot run."""
     _check_data(pair)
-    look = _Look(pair)
-    look.check_site_matters()
-    look.check_options()
-    faults = {arm: look.fault(arm) for arm in _wanted(pair)}
+    preflight = _Preflight(pair)
+    preflight.check_site_matters()
+    preflight.check_options()
+    faults = {arm: preflight.fault(arm) for arm in _wanted(pair)}
     if faults[arms.PRIMARY]:
         raise InputError(f"No map can be fitted, as {faults[arms.PRIMARY]}.")
     treatments = [arm for arm in arms.TREATMENTS if arm in faults and not faults[arm]]
@@ -53,7 +61,7 @@ def survey(pair: Pair) -> Design:
         *map(arms.from_layer, layers),
         *map(arms.from_unrelated, treatments if pair.unrelated else ()),
     ]
-    return Design(tuple(running), left_out, layers, _rank(pair), look.obstacle())
+    return Applicable(tuple(running), left_out, layers, _rank(pair), preflight.obstacle())
 
 
 def _wanted(pair: Pair) -> Iterator[Arm]:
@@ -83,18 +91,21 @@ def _check_data(pair: Pair) -> None:
         )
     for stratum, _, items in pair.strata.parts():
         for network in (*pair.donors, pair.recipient):
-            network.tried(items[:_SAMPLE], [network.tap.site])
+            network.tried(items[:_SAMPLE].batch().inputs, [network.tap.site], items.name)
         batch = items[:_SAMPLE].batch()
         for network in (pair.donor, pair.recipient) if stratum != "task-free" else ():
-            pair.metric(network.output(batch.inputs), batch.labels, len(batch.names))
+            output = network.output(batch.inputs)
+            if pair.metric.function is None and not not_classes(logits_in(output), batch.labels):
+                check_labels(batch.labels, count_classes(output, batch.labels), batch.names)
+            pair.metric(output, batch.labels, len(batch.names))
 
 
-class _Look:
+class _Preflight:
     """One small batch through both networks."""
 
     def __init__(self, pair: Pair) -> None:
         self.pair, self.batch = pair, pair.strata.target.fit[:_SAMPLE].batch()
-        self.plain = Replay(pair.recipient, pair.recipient.tap, self.batch.inputs, fast=False)
+        self.plain = TappedPass(pair.recipient, pair.recipient.tap, self.batch.inputs, fast=False)
         own = self.plain.state
         self.moved = own + with_norm_of(normal(0, *own.shape).to(own), own.abs() + 1e-3)
 
@@ -145,7 +156,7 @@ class _Look:
             return "fast=False"
         recipient = self.pair.recipient
         try:
-            replay = Replay(recipient, recipient.tap, self.batch.inputs, fast=True)
+            replay = TappedPass(recipient, recipient.tap, self.batch.inputs, fast=True)
             # A second graft shows whether the first left anything behind.
             states = (self.moved, self.plain.state)
             same = all(_distance(replay.under(s), self.plain.under(s)) == 0 for s in states)
@@ -164,7 +175,7 @@ class _Look:
         if arm in arms.MAPS:
             return self._too_few_rows(arms.MAPS[arm][1], max(widths))
         if arm in arms.WEIGHTS:
-            misfits = (_weights.misfit(arm, d, pair.recipient, pair.config) for d in pair.donors)
+            misfits = (misfit(arm, d, pair.recipient, pair.config) for d in pair.donors)
             return next(filter(None, misfits), None)
         if arm == arms.SHUFFLED_TOKENS:
             return self._no_order()
@@ -183,7 +194,7 @@ class _Look:
         return (
             f"there are {rows} {fitted_on} rows to fit on, and a map between states of width "
             f"{width} needs more than that many. Give more items"
-            f"{', or unlabelled inputs as task_free' * (fitted_on == 'task-free')}"
+            f"{', or unlabelled inputs as task_free' if fitted_on == 'task-free' else ''}"
         )
 
     def _count_rows(self, items: Items, enough: int) -> int:
@@ -216,9 +227,9 @@ class _Look:
             try:
                 output = self.plain.under(state)
                 if arm == arms.ADAPTER_LABELS:
-                    loss = _scoring.label_loss(output, labels)
+                    loss = label_loss(output, labels)
                 else:
-                    loss = _scoring.distillation_loss(output, taught, labels)
+                    loss = distillation_loss(output, taught, labels)
                 if loss is None:
                     return "the recipient's output has no standard loss against what it would learn"
                 torch.autograd.grad(loss, state)
@@ -239,3 +250,68 @@ def _distance(first: Any, second: Any) -> float:
     tensors = ([t for t in tree_leaves(each) if isinstance(t, Tensor)] for each in (first, second))
     gaps = [a * 1.0 - b * 1.0 for a, b in zip(*tensors, strict=True)]
     return max((float(gap.nan_to_num(0).abs().max()) for gap in gaps if gap.numel()), default=1.0)
+
+
+def scan(pair: Pair) -> tuple[dict[str, str], list[str]]:
+    """The hash of each stratum, and notes on it.
+
+    Raises:
+        InputError: A label cannot be scored.
+    """
+    classes = _fewest_classes(pair)
+    hashes: dict[str, str] = {}
+    tested: Counter[int] = Counter()
+    repeated = 0
+    for stratum, split, items in sorted(pair.strata.parts(), key=lambda part: part[1] != "test"):
+        for batch in items.batches(pair.config.batch_size):
+            hashes[f"{stratum} data"] = digest(hashes.get(f"{stratum} data"), batch.digest)
+            if classes and stratum != "task-free":
+                check_labels(batch.labels, classes, batch.names)
+            if split == "test" and stratum in ("target", "control"):
+                tested.update(_fingerprints(batch))
+            elif split == "fit":
+                repeated += sum(tested.pop(each, 0) for each in _fingerprints(batch))
+    leak = (
+        f"{repeated} test items have the same inputs as an item that was fitted on, which may "
+        "flatter the maps and adapters."
+    )
+    return hashes, [leak] if repeated else []
+
+
+def _fewest_classes(pair: Pair) -> int | None:
+    """None under a metric of the user's, whose labels may be anything."""
+    if pair.metric.function is not None:
+        return None
+    batch = pair.strata.target.fit[:1].batch()
+    networks = (pair.donor, pair.recipient)
+    return min(count_classes(each.output(batch.inputs), batch.labels) for each in networks)
+
+
+def _fingerprints(batch: Batch) -> Iterator[int]:
+    count = len(batch.names)
+    parts = [
+        part.cpu().reshape(count, -1).contiguous().view(torch.uint8).numpy()
+        for part in tree_leaves(batch.inputs)
+        if isinstance(part, Tensor) and part.shape[:1] == (count,)
+    ]
+    return (hash(tuple(line.tobytes() for line in lines)) for lines in zip(*parts, strict=True))
+
+
+def probes(pair: Pair) -> dict[str, list[float | None]]:
+    """Each network's outputs and scores on items from across both strata, for a resume to check."""
+    found: dict[str, list[float | None]] = {}
+    for items in pair.strata.fitting().values():
+        for batch in items.spread(_PROBE_ITEMS).batches(pair.config.batch_size):
+            for network in (*pair.donors, pair.recipient):
+                own = found.setdefault(f"the {network.role}", [])
+                with watched(network.model) as sketches:
+                    output, (state,) = network.read(batch.inputs, [network.tap])
+                    # A graft takes the recipient where its own states never go.
+                    with network.holding(network.tap, state.roll(1, -1)):
+                        network.output(batch.inputs)
+                for each in (state.flatten(1).mean(dim=1), *sketches):
+                    own += each[:: max(1, len(each) // _PROBE_OUTPUTS)].tolist()
+                if network is not pair.unrelated:
+                    scores = pair.metric(output, batch.labels, len(batch.names))
+                    found.setdefault(f"the metric, on the {network.role}", []).extend(scores)
+    return found

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from nnassay._settings import Several
-from nnassay.assays.graft.activations._config import ActivationsConfig
+from nnassay.assays.graft.activations._design import ActivationsConfig
 
 _LAYERS = ("embedding", "blocks.0", "blocks.1")
 
