@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,13 +39,6 @@ Metric = Callable[[Any, Any], Any]
 Edits = Mapping[Any, Callable[[Tensor], Tensor]]
 
 _REPLAY_BYTES = 512 << 20
-
-
-@dataclass(frozen=True)
-class EachBatch:
-    """A change that depends on the items: `run(call, items)` returns `call()`, made under it."""
-
-    run: Callable[[Callable[[], Any], Items], Any]
 
 
 def default_metric(model: Any, batch: Any) -> Scores:
@@ -188,7 +180,7 @@ class ModuleCase(Case):
             on_outputs(model, lambda output: broken.update(broken_items(output, len(batch)))),
             watching as sketches,
         ):
-            scores = scores_of(self.function(model, given), len(batch))
+            scores = scores_of(self.call_metric(model, given, batch), len(batch))
         if self._sketches is not None:
             self._sketches += sketches
         if len(scores.values) != len(batch):
@@ -198,6 +190,10 @@ class ModuleCase(Case):
             )
         values = [np.nan if i in broken else value for i, value in enumerate(scores.values)]
         return replace(scores, values=values) if broken else scores
+
+    def call_metric(self, model: Any, given: Any, batch: Items) -> Any:
+        """What the metric returns for `given`, the batch as read. A recipe may wrap the call."""
+        return self.function(model, given)
 
     def outputs(self, trial: Trial, strata: Strata) -> list[Tensor]:
         """A sketch of all its logits, and its scores: a metric may call a method but `forward`."""
@@ -236,8 +232,6 @@ class ModuleCase(Case):
         def inside(yielded: Any) -> dict[str, Scores]:
             return scored(yielded if _is_module(yielded) or not self.holder else self.model, strata)
 
-        if isinstance(change, EachBatch):
-            return {name: self._each_batch(change, trial, items) for name, items in strata.items()}
         if isinstance(change, AbstractContextManager):
             with torch.enable_grad():
                 return within(change, inside)
@@ -248,14 +242,6 @@ class ModuleCase(Case):
             )
         # It may have been trained for this trial, and is not to be trained for each round.
         return scored(change, ahead)
-
-    def _each_batch(self, change: EachBatch, trial: Trial, items: Items) -> Scores:
-        parts = []
-        for batch in items.parts(self.batch_size):
-            seed_torch(derive_seed(self.seed, batch.name, int(batch.indices[0])))
-            with torch.no_grad():
-                parts.append(change.run(partial(self.as_it_is, trial, self.model, batch), batch))
-        return Scores.joined(parts)
 
     def _edited(self, trial: Trial, edits: Edits, batch: Items, replay: Replay | None) -> Scores:
         with (

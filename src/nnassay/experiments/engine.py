@@ -7,7 +7,7 @@ from nnassay.experiments._case import Case, Scored, Setting, Strata, Trial, draw
 from nnassay.experiments._fitted import STAGES, Replicate, add_replicates
 from nnassay.experiments._nulls import randomized, with_permuted_labels
 from nnassay.experiments._plan import CHOSEN, Plan, chosen_in
-from nnassay.experiments._scoring import EachBatch, ModuleCase, default_metric, seed_torch
+from nnassay.experiments._scoring import ModuleCase, default_metric, seed_torch
 from nnassay.experiments._search import Round, Search, halving, run_search
 from nnassay.experiments._splits import (
     Cut,
@@ -23,7 +23,6 @@ __all__ = [
     "STAGES",
     "Case",
     "Cut",
-    "EachBatch",
     "ModuleCase",
     "Plan",
     "Replicate",

@@ -84,12 +84,20 @@ def item_texts(held: Any, count: int, who: str) -> list[str]:
 
 
 def broken_items(output: Any, count: int) -> list[int]:
-    """The items whose logits hold NaN at every position. Padding alone may do so harmlessly."""
+    """The items whose logits hold NaN or +inf at their last position.
+
+    Padding on the left may do so harmlessly, and a fault spreads to the right. Where the output's
+    rows are not the items, as for a metric that runs them one by one, a broken row marks them all.
+    """
     logits = logits_in(output)
-    if logits is None or logits.shape[:1] != (count,) or not logits.sum().isnan():
+    if logits is None or logits.sum() < torch.inf:
         return []
-    at_positions = logits.isnan() if logits.ndim == 1 else logits.isnan().any(dim=-1)
-    return at_positions.reshape(count, -1).all(dim=1).nonzero().flatten().tolist()
+    faults = torch.atleast_1d(logits.isnan() | logits.isposinf())
+    at_positions = faults if faults.ndim == 1 else faults.any(dim=-1)
+    broken = at_positions.reshape(len(faults), -1)[:, -1]
+    if len(broken) != count:
+        return list(range(count)) if broken.any() else []
+    return broken.nonzero().flatten().tolist()
 
 
 def accuracy(output: Any, labels: Any) -> Scores:
