@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nnassay.assays.gradients import assert_gradients, check_gradients
     from nnassay.assays.graft import graft
     from nnassay.assays.graft.activations import graft_activations
+    from nnassay.assays.match import assert_match, check_match, check_model
     from nnassay.assays.reliance import reliance
     from nnassay.evidence import Arm
     from nnassay.experiments.experiment import experiment
@@ -34,10 +35,13 @@ __all__ = [
     "Rule",
     "Site",
     "assert_gradients",
+    "assert_match",
     "audit",
     "calibration",
     "capture",
     "check_gradients",
+    "check_match",
+    "check_model",
     "compare",
     "edit",
     "experiment",
@@ -58,10 +62,13 @@ _HOMES = {
     "Rule": "training",
     "Site": "sites",
     "assert_gradients": "assays.gradients",
+    "assert_match": "assays.match",
     "audit": "assays.audit",
     "calibration": "assays.forecast",
     "capture": "sites",
     "check_gradients": "assays.gradients",
+    "check_match": "assays.match",
+    "check_model": "assays.match",
     "compare": "assays.compare",
     "edit": "sites",
     "experiment": "experiments.experiment",
@@ -72,8 +79,6 @@ _HOMES = {
     "on_ray": "runs",
     "reliance": "assays.reliance",
     "steer": "assays.steer",
-    "assert_match": "assays.match",
-    "check_match": "assays.match",
 }
 
 

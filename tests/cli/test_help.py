@@ -32,7 +32,9 @@ def test_each_help_has_an_example_that_parses(command, name):
     assert all(each.help and not each.help.startswith("[") for each in flags(name).values())
 
 
-@pytest.mark.parametrize("name", ["graft", "audit", "forecast", "gradients", "reliance", "study"])
+@pytest.mark.parametrize(
+    "name", ["graft", "audit", "forecast", "gradients", "match", "reliance", "study"]
+)
 def test_commands_that_run_models_share_their_flags(name):
     assert set(flags(name)) >= SHARED
 

@@ -9,10 +9,12 @@ from nnassay._errors import InputError
 _NEEDED = (
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._pytree:keystr",
-    "torch.utils._pytree:tree_flatten_with_path",
     "torch.utils._pytree:tree_leaves",
     "torch.utils._pytree:tree_map_only",
     "torch.utils._pytree:tree_map_with_path",
+    "torch:_ops.OpOverload.decompose",
+    "torch:_C._dispatch_has_kernel",
+    "torch:_C._dispatch_has_kernel_for_dispatch_key",
     "torch:_C._current_autograd_node",
     "torch:_C._autograd._get_sequence_nr",
     "torch:_C._FunctionBase._sequence_nr",

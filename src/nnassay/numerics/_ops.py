@@ -1,8 +1,10 @@
 """What kind of thing each of PyTorch's operations does, and the base of our dispatch modes."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -42,6 +44,8 @@ class Traits:
     Attributes:
         name: Without the underscore of an in-place form.
         inert: It makes a view, or a tensor that is the same at every precision.
+        blank: It makes a tensor of zeros, of ones or of no values yet.
+        composite: It has no kernel of its own, and only calls other operations.
         reshapes: It changes its first argument's shape or strides in place.
         moves: It copies values, and computes none.
         stepwise: Its result is piecewise constant.
@@ -53,6 +57,8 @@ class Traits:
 
     name: str
     inert: bool
+    blank: bool
+    composite: bool
     reshapes: bool
     pointwise: bool
     moves: bool
@@ -75,6 +81,8 @@ def traits(op: Op) -> Traits:
     return Traits(
         name=name,
         inert=aliases or name in _BLANKS,
+        blank=name in _BLANKS,
+        composite=_has_kernel(op, "CompositeImplicitAutograd") and not _has_kernel(op, "CPU"),
         reshapes=reshapes,
         pointwise=_pointwise(op, name),
         moves=name in _MOVES,
@@ -83,6 +91,13 @@ def traits(op: Op) -> Traits:
         random=random,
         drawn=random and (not reads or name.endswith("_like") or name in _SAMPLES),
         written=written,
+    )
+
+
+def _has_kernel(op: Op, key: str) -> bool:
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, key
     )
 
 
@@ -108,6 +123,18 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for each in value:
             yield from tensors_in(each)
+
+
+def is_overload(op: Op) -> bool:
+    """Whether it is an ordinary operation, and not one that takes functions, as `cond` does."""
+    return isinstance(op, torch._ops.OpOverload)
+
+
+def inside_compiled_code() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
 
 
 def in_backward() -> Any:

@@ -77,7 +77,7 @@ class ModuleState:
             self._values[tensor] = tensor.data, tensor.detach().clone(), gradient
 
     def keep_storage(self, storage: torch.UntypedStorage) -> None:
-        """For one that is about to be overwritten, and that may belong to no module."""
+        """For one that may belong to no module, such as a cache that a function closes over."""
         if storage not in self._storages:
             self._storages[storage] = storage.clone()
 
@@ -127,8 +127,12 @@ class ModuleState:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)
         for storage, content in self._storages.items():
-            if storage.nbytes() == content.nbytes():
-                storage.copy_(content)
+            current, kept = (
+                torch.empty(0, dtype=torch.uint8, device=x.device).set_(x)
+                for x in (storage, content)
+            )
+            if current.shape == kept.shape and not current.equal(kept):
+                current.copy_(kept)
         for generator, state in self._generators.values():
             generator.set_state(state)
         for tensor, (data, value, gradient) in self._values.items():

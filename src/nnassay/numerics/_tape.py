@@ -4,7 +4,7 @@ import linecache
 import sys
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -22,7 +22,7 @@ Edge = tuple[Any, int]
 
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _OURS = str(Path(__file__).parent)
-_ENTRY = str(Path(__file__).with_name("_problem.py"))
+_ENTRIES = [str(Path(__file__).with_name(name)) for name in ("_problem.py", "_computation.py")]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def call_site(paths: Mapping[nn.Module, str]) -> CallSite:
     """The innermost line that is neither torch's nor ours, within the function being checked."""
     file, line, module, function = "", 0, "", ""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename != _ENTRY and not (file and module):
+    while frame and frame.f_code.co_filename not in _ENTRIES and not (file and module):
         code = frame.f_code
         if not module and code.co_name in ("forward", "_call_impl"):
             owner = frame.f_locals.get("self")
@@ -107,7 +107,12 @@ class Step:
     @property
     def name(self) -> str:
         name, function = self.traits.name.lstrip("_"), self.place.function
+        if name == "lift_fresh":
+            return "result from outside PyTorch's operations"
         return name if function in name else f"{function} ({name})"
+
+    def __str__(self) -> str:
+        return self.name + (f" ({self.place})" if str(self.place) else "")
 
 
 class Tape:
@@ -126,6 +131,7 @@ class Tape:
         edges: bool = False,
     ) -> None:
         self.steps: list[Step] = []
+        self.results: dict[Step, list[Value]] = {}
         self._paths, self._readable, self._edges = paths, readable, edges
         self._written: dict[Any, list[Value]] = defaultdict(list)
         self._exposed: dict[Any, list[Value]] = defaultdict(list)
@@ -160,10 +166,21 @@ class Tape:
         )
         for position, name in step.traits.written:
             for target in tensors_in(args[position] if position < len(args) else kwargs.get(name)):
-                for value in self._exposed.pop(_storage(target), ()):
-                    value.real, value.shadow = value.real.detach().clone(), value.shadow.clone()
+                self.before_writing(target)
         self.steps.append(step)
         return step
+
+    def before_writing(self, tensor: Tensor) -> None:
+        self._copy(_storage(tensor))
+
+    def outlive(self, restored: Container[Any]) -> None:
+        """Keeps what the run wrote to these storages, which are about to be put back."""
+        for storage in [each for each, made in self._written.items() if made and each in restored]:
+            self._copy(storage)
+
+    def _copy(self, storage: Any) -> None:
+        for value in self._exposed.pop(storage, ()):
+            value.real, value.shadow = value.real.detach().clone(), value.shadow.clone()
 
     def before_reshaping(self, tensor: Tensor) -> None:
         """The record keeps the shape that the tensor has now, as `stft` transposes in place."""
@@ -175,6 +192,7 @@ class Tape:
         value = self.value(real, shadow)
         value.step = step
         step.outputs.append(value.identity)
+        self.results.setdefault(step, []).append(value)
         self._written[_storage(real)].append(value)
 
     def maker(self, node: Any) -> Step:

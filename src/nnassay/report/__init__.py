@@ -12,6 +12,7 @@ from nnassay.report._panels import (
     Curves,
     Heat,
     Intervals,
+    Margins,
     wrapped,
 )
 from nnassay.report._rerun import Rerun, Yours, python_call, settings_in, shell_command
@@ -28,6 +29,7 @@ __all__ = [
     "Figure",
     "Heat",
     "Intervals",
+    "Margins",
     "Page",
     "Rerun",
     "Table",

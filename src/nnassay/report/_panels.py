@@ -1,4 +1,4 @@
-"""The forms of figure: intervals, bars, curves and heat maps, with a colour for each role."""
+"""The forms of figure: intervals, bars, curves, heat maps and margins, in shared colours."""
 
 import re
 import textwrap
@@ -232,3 +232,42 @@ def series(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame, str, int]]:
         colour = COLOURS[own["role"].iloc[0]] if "role" in own else SHADES[i % len(SHADES)]
         yield label, own, colour, used.count(colour)
         used.append(colour)
+
+
+@dataclass(frozen=True)
+class Margins:
+    """Sizes in units of their limit, on a log axis whose left edge stands for zero.
+
+    Attributes:
+        rows: With the columns `label`, `value` and `verdict`.
+        limit: What the legend calls the line at 1.
+    """
+
+    rows: pd.DataFrame
+    xlabel: str
+    limit: str
+    title: str = ""
+
+    @property
+    def height(self) -> float:
+        return 0.8 + sum(0.05 + 0.11 * (label.count("\n") + 1) for label in self._labels)
+
+    @property
+    def _labels(self) -> list[str]:
+        return [wrapped(name, 34) for name in self.rows["label"]]
+
+    def draw(self, axes: "Axes") -> None:
+        rows = self.rows.reset_index(drop=True)
+        edge = min(0.1, rows["value"][rows["value"] > 0].min(skipna=True) / 10)
+        for verdict, own in rows.groupby("verdict"):
+            marker = "o" if verdict == "supported" else "X"
+            colour = VERDICT_COLOURS[verdict]
+            values = own["value"].clip(lower=edge)
+            axes.plot(values, own.index, marker, color=colour, label=verdict, ms=4, clip_on=False)
+        axes.axvline(1, color="black", linestyle="--", linewidth=0.8, label=self.limit)
+        axes.set(xscale="log", xlabel=self.xlabel, ylim=(len(rows) - 0.5, -0.5))
+        axes.set_xlim(edge, max(10, 3 * rows["value"].max()))
+        axes.set_yticks(rows.index, self._labels)
+        axes.locator_params(axis="x", numticks=4)
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="y")

@@ -1,62 +1,23 @@
 """The report of a gradient check."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import pandas as pd
+from typing import Any
 
 from nnassay.assays.gradients._claims import CLAIM
 from nnassay.report import (
-    VERDICT_COLOURS,
     Figure,
+    Margins,
     Page,
     Table,
     Yours,
     counted,
     listed,
     python_call,
-    wrapped,
 )
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _MOST_DRAWN = 30
-
-
-@dataclass(frozen=True)
-class _Errors:
-    """Each tensor's error over its tolerance, on a log axis whose left edge stands for zero."""
-
-    rows: pd.DataFrame
-    title: str = ""
-
-    @property
-    def height(self) -> float:
-        return 0.8 + sum(0.05 + 0.11 * (label.count("\n") + 1) for label in self._labels)
-
-    @property
-    def _labels(self) -> list[str]:
-        return [wrapped(name, 34) for name in self.rows["tensor"]]
-
-    def draw(self, axes: "Axes") -> None:
-        rows = self.rows.reset_index(drop=True)
-        edge = min(0.1, rows["value"][rows["value"] > 0].min(skipna=True) / 10)
-        for verdict, own in rows.groupby("verdict"):
-            marker = "o" if verdict == "supported" else "X"
-            colour = VERDICT_COLOURS[verdict]
-            values = own["value"].clip(lower=edge)
-            axes.plot(values, own.index, marker, color=colour, label=verdict, ms=4, clip_on=False)
-        axes.axvline(1, color="black", linestyle="--", linewidth=0.8, label="tolerance")
-        axes.set(xscale="log", xlabel="error over tolerance", ylim=(len(rows) - 0.5, -0.5))
-        axes.set_xlim(edge, max(10, 3 * rows["value"].max()))
-        axes.set_yticks(rows.index, self._labels)
-        axes.locator_params(axis="x", numticks=4)
-        axes.tick_params(axis="y", length=0)
-        axes.grid(axis="y")
 
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
@@ -79,6 +40,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     if len(faults := rows.dropna(subset="cause")):
         columns = ["tensor", "entry", "autograd", "true", "operation", "source", "cause"]
         tables.insert(0, Table("faults", "Where each wrong gradient went wrong.", faults[columns]))
+    panel = Margins(drawn.assign(label=drawn["tensor"]), "error over tolerance", "tolerance")
     config = manifest.config
     return Page(
         title=f"Is the gradient of {config['function']} the true one?",
@@ -92,7 +54,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
             seed=config["seed"],
         ),
         notes=manifest.notes,
-        figures=[Figure("errors", caption, [_Errors(drawn)])] if len(drawn) else [],
+        figures=[Figure("errors", caption, [panel])] if len(drawn) else [],
         tables=tables,
     )
 

@@ -1,0 +1,170 @@
+"""Correct pairs pass, faulty ones are refuted, and a fault is named where it was planted."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from match_pairs import (
+    DTYPES,
+    LESS_ACCURATE,
+    OTHER_MATHS,
+    PAIRS,
+    SAME,
+    adapted,
+    built,
+    noise,
+    transformers,
+)
+
+import nnassay
+
+EXPECTED = {
+    SAME: ["supported", "supported"],
+    OTHER_MATHS: ["refuted", "inconclusive"],
+    LESS_ACCURATE: ["supported", "refuted"],
+}
+# These faults are smaller than half precision's rounding of a stored weight or a kernel's result.
+HIDDEN = {"folded_with_other_epsilon", "custom_kernel_slightly_off"}
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def fault(*pair):
+    rows = nnassay.check_match(*pair).evidence
+    (row,) = rows[rows["value"] > 1].itertuples()
+    return row
+
+
+def line_of(function, words):
+    lines, first = inspect.getsourcelines(function)
+    return f"test_pairs.py:{first + next(i for i, line in enumerate(lines) if words in line)} "
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_each_pair_gets_its_true_verdicts(name):
+    # Each pair runs in float32 and in one of the two half precisions.
+    for dtype in (DTYPES[0], DTYPES[1 + list(PAIRS).index(name) % 2]):
+        reference, candidate, inputs = built(name, dtype)
+        result = nnassay.check_match(reference, candidate, inputs)
+        assert [each.claim for each in result.findings] == ["same-maths", "as-accurate"]
+        if name in HIDDEN and dtype is not torch.float32:
+            assert "a smaller fault would be missed, so check in float32" in str(result)
+            continue
+        assert [each.verdict for each in result.findings] == EXPECTED[PAIRS[name][1]], result
+        if PAIRS[name][1] == SAME:
+            tolerances = result.evidence[["atol", "rtol"]].iloc[0].to_dict()
+            torch.manual_seed(0)
+            expected = copy.deepcopy(reference(*inputs))
+            torch.manual_seed(0)
+            torch.testing.assert_close(candidate(*inputs), expected, **tolerances)
+
+
+def scale_output(module):
+    module.register_forward_hook(lambda _, __, output: 1.05 * output)
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "plant", "module"),
+    [
+        (transformers, torch.bfloat16, lambda b: setattr(b.norm1, "eps", 1e-6), "norm1"),
+        (transformers, torch.float32, lambda b: scale_output(b.out), "out"),
+        (transformers, torch.float32, lambda b: b.mlp[0].bias.data[3:4].add_(0.01), "mlp.0"),
+        (adapted, torch.float32, lambda b: scale_output(b.mlp[2]), "mlp.2"),
+        (adapted, torch.bfloat16, lambda b: b.mlp[0].weight.data.neg_(), "mlp.0"),
+    ],
+)
+def test_a_fault_in_one_of_twelve_blocks_is_named_by_its_module(make, dtype, plant, module):
+    model, other, inputs = make(dtype, depth=12)
+    for block in other.blocks:
+        block.fused = True
+    plant(other.blocks[7])
+    assert fault(model, other, inputs).source.startswith(f"module blocks.7.{module},")
+
+
+def test_a_fault_is_named_through_another_batching():
+    model, other, inputs = transformers(torch.float32, depth=4)
+    other.blocks[2].mlp[1].approximate = "tanh"
+    row = fault(
+        model,
+        lambda ids: torch.cat([other(F.pad(x, (0, 4)))[:, :-4] for x in ids[:, None]]),
+        inputs,
+    )
+    assert row.operation == "gelu" and row.source.startswith("module blocks.2.mlp.1,")
+
+
+def test_a_fault_in_a_function_is_named_by_its_line():
+    def reference(x, w):
+        return (F.layer_norm(x, (16,)) @ w / 4).softmax(-1)
+
+    def candidate(x, w):
+        centred = x - x.mean(-1, keepdim=True)
+        h = centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+        scores = h @ w
+        scores = scores / 4.01
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        return weights / weights.sum(-1, keepdim=True)
+
+    row = fault(reference, candidate, (noise(torch.bfloat16, 8, 16), noise(torch.bfloat16, 16, 8)))
+    assert row.operation == "div" and row.source.startswith(line_of(candidate, "4.01"))
+
+
+def test_a_step_that_the_candidate_leaves_out_is_named_in_the_reference():
+    def reference(x):
+        h = x.tanh()
+        return h * 1.5
+
+    row = fault(reference, torch.tanh, noise(torch.float32, 50))
+    assert row.reference_source.startswith(line_of(reference, "1.5"))
+
+
+def test_the_gap_is_the_closed_forms():
+    row = fault(torch.exp, lambda x: (x + 2**-20).exp(), noise(torch.bfloat16, 100))
+    assert row.measured == pytest.approx(2**-20, rel=1e-5)
+
+
+def test_lost_accuracy_is_named_by_its_line_and_cause():
+    def candidate(x):
+        h = 3 * x
+        h = h.half().float()
+        return h.sin()
+
+    row = fault(lambda x: (3 * x).sin(), candidate, noise(torch.float32, 100))
+    assert row.claim == "as-accurate" and row.source.startswith(line_of(candidate, "half"))
+    assert "rounding to float16" in row.note
+    assert "cancellation" in fault(*built("distances_by_expansion", torch.float32)).note
+
+
+def test_a_table_stored_in_a_coarser_dtype_is_less_accurate():
+    table = torch.arange(100.0).sin().bfloat16()
+    row = fault(lambda x: x * torch.arange(100.0).sin(), lambda x: x * table, torch.randn(100))
+    assert row.claim == "as-accurate" and "coarser dtype" in row.note
+
+
+def test_a_fault_shows_beside_a_masks_fill_value():
+    def masked(scale):
+        return lambda x: x * scale + torch.full((9, 9), -1e9).triu(1)
+
+    assert fault(masked(0.5), masked(0.501), torch.randn(9, 9)).claim == "same-maths"
+
+
+def test_float64_pairs():
+    x = torch.randn(40, 40, dtype=torch.float64)
+    nnassay.assert_match(lambda x: x @ x @ x, lambda x: x @ (x @ x), x)
+    assert fault(torch.sin, lambda x: x.sin() * (1 + 1e-8), x).claim == "same-maths"
+    assert fault(torch.expm1, lambda x: x.exp() - 1, x / 1000).claim == "as-accurate"
+    assert "own float64 run" in fault(lambda x: x.double().sin(), torch.sin, x.float()).note
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_scalar_that_cancels_by_chance_is_no_false_alarm(dtype):
+    for _ in range(6):
+        x = torch.randn(32, 32)
+        x = (x - x.mean()).to(dtype)
+        nnassay.assert_match(torch.sum, lambda x: x.sum(1).sum(), x)
