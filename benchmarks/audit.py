@@ -26,11 +26,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 from nnassay._seeds import derive_seed
-from nnassay.assays.audit._config import RuleConfig
-from nnassay.assays.audit._feed import Feed
-from nnassay.assays.audit._training import Training
 from nnassay.data import data_set_of
-from nnassay.training import RULES
+from nnassay.training import RULES, Batches, Recipe, Training
 
 IMAGES, CLASSES, WIDTH, BATCH, RATE = 12_800, 10, 256, 128, 1e-3
 ROUNDS = 3
@@ -74,13 +71,11 @@ def _seconds(run: Callable[[], object]) -> float:
     return seconds
 
 
-def _training(x: Any, y: Any, dtype: Any) -> tuple[Training, Feed]:
+def _training(x: Any, y: Any, dtype: Any) -> tuple[Training, Batches]:
     # So many epochs that the schedule stays flat.
-    config = RuleConfig(
-        device="cpu", dtype=dtype, width=WIDTH, rate=RATE, augment=True, epochs=100_000
-    )
-    feed = Feed(data_set_of((x, y), (x[:1], y[:1])), config)
-    return Training(RULES["dfa"](), feed, config, seed=0), feed
+    recipe = Recipe("mlp", depth=4, width=WIDTH, epochs=100_000, rate=RATE, weight_decay=0.01)
+    feed = Batches(data_set_of((x, y), (x[:1], y[:1])), BATCH, "cpu", dtype, augment=True)
+    return Training(RULES["dfa"](), feed, recipe, seed=0), feed
 
 
 def _check_agreement(x: Any, y: Any) -> None:

@@ -18,12 +18,10 @@ import torch
 
 import nnassay
 from nnassay.assays.forecast._config import ForecastConfig
-from nnassay.assays.forecast._jobs import Start
-from nnassay.assays.forecast._mlp import Feedback, State
-from nnassay.assays.forecast._networks import drawn_networks
-from nnassay.assays.forecast._operator import matrix
-from nnassay.assays.forecast._tracing import read_mlp
+from nnassay.assays.forecast._measure import Initialization, Networks
+from nnassay.assays.forecast._predictors import matrix
 from nnassay.stats import Clusters, agreement
+from nnassay.training import Feedback, MlpState, read_mlp
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import forecasts as plain
@@ -55,7 +53,7 @@ def _operator(depth: int, width: int) -> Line:
     line, theirs, ours = _race(
         f"FA's operator from jacrev, depth {depth}, width {width}",
         lambda: plain.jacobian_product(model, plain.weights(model), x, feedback),
-        lambda: matrix(State(mlp, x, y, feedback)),
+        lambda: matrix(MlpState(mlp, x, y, feedback)),
     )
     if (difference := float((theirs - ours).abs().max())) > 1e-12:
         raise SystemExit(f"The operators differ by {difference}.")
@@ -90,10 +88,10 @@ def _bootstrap() -> Line:
 def _cost(examples: int, width: int, steps: int) -> Line:
     """Backprop and one draw of FA, at depth 4. Both sides are given the rate."""
 
-    def start(**settings: Any) -> Start:
+    def start(**settings: Any) -> Initialization:
         config = ForecastConfig(depths=(4,), widths=(width,), steps=steps, draws=1, **settings)
         data = plain.gaussian(examples, 16, 4, torch.float32)
-        return Start(drawn_networks(config, *data), 4, width, 0)
+        return Initialization(Networks(config, *data), 4, width, 0)
 
     alone, every = start(predictors=()), start()
     rate = alone.rate()

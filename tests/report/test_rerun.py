@@ -213,6 +213,6 @@ def test_a_grafts_call_is_the_same_run(toy_run, toy_files, tmp_path):
 
 
 def test_an_audits_call_knows_every_built_in_rule():
-    from nnassay.assays.audit._wording import _OUR_RULES
+    from nnassay.assays.audit._page import _OUR_RULES
 
     assert {name.removesuffix("-raw") for name in RULES} == set(_OUR_RULES)

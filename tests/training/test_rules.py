@@ -10,11 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import nnassay
-from nnassay.assays.audit._networks import NETWORKS
 from nnassay.training import RULES, Step, credits_of
-from nnassay.training._ep import EquilibriumPropagation
-from nnassay.training._fa import _weights
+from nnassay.training._networks import NETWORKS
 from nnassay.training._rule import unit_rms
+from nnassay.training._rules import EquilibriumPropagation, _weights
 
 CLASSES = 3
 
@@ -96,6 +95,25 @@ def test_ep_tends_to_bp_in_proportion_to_beta():
         errors.append(((torch.stack(credits) - expected).norm() / expected.norm()).item())
     assert errors[2] < 0.01
     assert errors[0] > 5 * errors[1] > 25 * errors[2]
+
+
+def test_the_displacement_of_ep_is_that_of_a_descent_written_with_matrices():
+    torch.manual_seed(0)
+    blocks, head = [Mix(4, 4, bias=False) for _ in range(2)], nn.Linear(4, CLASSES, bias=False)
+    network = nn.Sequential(nn.Identity(), *blocks, head).double()
+    x, y = torch.randn(5, 4).double(), torch.randint(CLASSES, (5,))
+    first, second = (torch.eye(4) + block.weight.detach() for block in blocks)
+    free = [x, x @ first.T, x @ first.T @ second.T]
+    h = free
+    for _ in range(20):
+        low, high = h[1] - h[0] @ first.T, h[2] - h[1] @ second.T
+        nudge = (head(h[2]).softmax(1) - F.one_hot(y, CLASSES)) @ head.weight
+        slopes = [-low @ first, low - high @ second, high + 0.5 * nudge]
+        h = [state - 0.1 * slope for state, slope in zip(h, slopes, strict=True)]
+    expected = [-(nudged - state) / 0.5 for nudged, state in zip(h, free, strict=True)]
+    torch.testing.assert_close(
+        credits_of(RULES["ep-displacement"](), Step(network, x, y)), expected
+    )
 
 
 @pytest.mark.parametrize("penalty", [0, 0.3])

@@ -16,8 +16,9 @@ def audit(
         list[str],
         Option(
             metavar="NAME",
-            help="bp, fa, dfa, ep, state-bridge, credit-bridge, or your own as FILE.py:CLASS. "
-            "dfa-raw and the bridges with -raw do not normalize their credit. Repeatable.",
+            help="bp, fa, dfa, ep, ep-displacement, state-bridge, credit-bridge, or your own as "
+            "FILE.py:CLASS. dfa-raw and the bridges with -raw do not normalize their credit. "
+            "Repeatable.",
         ),
     ],
     out: shared.Out,
@@ -65,7 +66,7 @@ def audit(
 ) -> None:
     """Does a learning rule train a network's deep layers?
 
-    Each rule is trained beside backprop, and beside its own twin with frozen blocks.
+    Each rule is trained beside backprop, and beside a baseline with frozen blocks.
 
     \b
     Claims: stays-finite, scale-stable, reference-valid, no-drift, depth-useful,
@@ -76,8 +77,9 @@ def audit(
       nnassay audit --data digits --rule bp --rule dfa --out runs/audit
     """
     from nnassay.assays import audit as assay
+    from nnassay.assays.audit._config import RuleConfig
 
-    check_required(require, assay.CLAIMS)
+    check_required(require, list(assay.CLAIMS))
     settings = shared.settings_from(
         config,
         architecture=architecture,
@@ -95,7 +97,12 @@ def audit(
         dtype=dtype,
         workers=workers,
     )
-    conclude(assay.audit([*map(_rule, rule)], data, out=out, **settings), out, require)
+    processes = settings.pop("workers", 1)
+    shown = settings.pop("progress", True)
+    RuleConfig.of(settings)  # refuses a wrong setting before torch loads
+    rules = [_rule(each) for each in rule]
+    result = assay.audit(rules, data, out=out, workers=processes, progress=shown, **settings)
+    conclude(result, out, require)
 
 
 def _rule(words: str) -> Any:

@@ -76,7 +76,8 @@ def forecast(
     Example:
       nnassay forecast --data digits --examples 100 --depth 3 --measure --out runs/forecast
     """
-    from nnassay.assays.forecast import BEATS_BASELINE, COSTS_LOSS, forecast_with
+    from nnassay.assays import forecast as assay
+    from nnassay.assays.forecast._config import ForecastConfig
 
     settings = shared.settings_from(
         config,
@@ -97,9 +98,9 @@ def forecast(
         dtype=dtype,
         workers=workers,
     )
-    measured = settings.get("measure") is True
-    check_required(require, [COSTS_LOSS, BEATS_BASELINE] if measured else [COSTS_LOSS])
     processes = settings.pop("workers", 1)
+    when_measured = [assay.BEATS_BASELINE] if ForecastConfig.of(settings).measure else []
+    check_required(require, [assay.COSTS_LOSS, *when_measured])
     with Factory.named(model).loaded() if model else nullcontext() as make:
-        result = forecast_with(data, make, settings, out=out, workers=processes)
+        result = assay.forecast(data, make, out=out, workers=processes, **settings)
     conclude(result, out, require)

@@ -9,8 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import nnassay
-from nnassay.assays.audit.diagnostics._drift import drift
-from nnassay.assays.audit.diagnostics._vectors import cosines
+from nnassay.assays.audit._diagnostics import cosines, drift
 
 WIDTH, CLASSES = 12, 3
 
@@ -271,7 +270,7 @@ X, Y = examples(20)
         (Net(join=lambda h, block: h), {}, "'blocks.0' never fired"),
         (nn.Linear(2, 3), {}, "no list of blocks in Linear"),
         (Net(), {"data": (X, Y + 2)}, "has the label 3, and the classes are 0 to 2"),
-        (Net(), {"data": (X, Y[1:])}, "one label for each example"),
+        (Net(), {"data": (X, Y[1:])}, "the lengths .19, 20."),
         (Net(), {"data": (X[:3], Y[:3])}, "has 3 examples"),
         (Net(), {"data": (X.log(), Y)}, "holds NaN"),
         (Net(), {"data": (X[:, :1], Y)}, "Net raised RuntimeError on the examples"),
@@ -284,9 +283,53 @@ X, Y = examples(20)
         (Net(), {"frozen": 85}, "its accuracy from 0 to 1"),
         (Net(), {"frozen": lambda twin: None}, "changed none of its parameters"),
         (Net(), {"frozen": lambda twin: train(twin.requires_grad_(), 1)}, "block 'blocks.0'"),
-        (Net(), {"epochs": 3}, "no setting 'epochs'"),
+        (Net(), {"epochs": 3}, "`epochs` is for the audit of rules"),
+        (Net(), {"exampels": 3}, "no setting 'exampels'. Use examples"),
     ],
 )
 def test_bad_input_is_named(model, options, message):
     with pytest.raises(nnassay.InputError, match=message):
         audit(model, **options)
+
+
+def test_a_folder_is_not_resumed_after_a_closure_or_an_attribute_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(nnassay.Result, "_write_report", lambda *_: None)
+    knobs = {"sign": 1, "steps": 1}
+    model, baseline = Net(), Net()
+    options = {"credit": lambda states, _: [knobs["sign"] * h for h in states], "probe": 2}
+
+    def again(folder, frozen):
+        return audit(model, (X, Y), frozen=frozen, out=tmp_path / folder, **options).findings
+
+    def trains(fresh):
+        train(fresh, knobs["steps"])
+
+    first = again("function", trains), again("module", baseline)
+    for holder, key, folder, frozen, name in [
+        (knobs, "steps", "function", trains, "frozen baseline"),
+        (vars(baseline.blocks[1]), "gain", "module", baseline, "frozen baseline"),
+        (knobs, "sign", "module", baseline, "credit"),
+        (vars(model.blocks[1]), "gain", "module", baseline, "model"),
+    ]:
+        holder[key] *= 2
+        with pytest.raises(nnassay.InputError, match=f"behaviour of {name} changed"):
+            again(folder, frozen)
+        holder[key] = 1
+    assert (again("function", trains), again("module", baseline)) == first
+
+
+def test_a_baseline_with_nan_logits_is_not_an_easy_one_to_beat():
+    def diverges(fresh):
+        fresh.head[1].bias.data[2] = torch.nan
+
+    model = Net()
+    train(model, 30)
+    for frozen in (diverges, Net((1, float("nan"), 1))):
+        assert verdicts(audit(model, frozen=frozen))["depth-useful"] == "invalid"
+
+
+def test_examples_that_hold_lists_of_numbers_are_read_and_text_is_refused():
+    records = [{"x": x.tolist(), "label": int(y)} for x, y in zip(X, Y, strict=True)]
+    assert audit(Net(), records).findings == audit(Net(), (X, Y)).findings
+    with pytest.raises(nnassay.InputError, match="class's number"):
+        audit(Net(), [(x, "cat") for x in X])

@@ -13,16 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import nnassay
 from nnassay._seeds import derive_seed
-from nnassay.assays.audit._config import RuleConfig
-from nnassay.assays.audit._feed import Feed, cropped_and_flipped
-from nnassay.assays.audit._training import Training
 from nnassay.data import data_set_of
 from nnassay.runs import Result
-from nnassay.training import RULES
+from nnassay.training import RULES, Batches, Recipe, Training
+from nnassay.training._batches import cropped_and_flipped
 
 EXAMPLE = Path(__file__).parents[3] / "examples/new_rule.py"
 TINY = {"seeds": 1, "depth": 1, "width": 8, "epochs": 3, "batch_size": 16, "probe": 4}
@@ -40,20 +39,20 @@ def audit(rules, data=(X, Y), **options):
     return nnassay.audit(rules, data, progress=False, **TINY | options)
 
 
-def training(rule, frozen=False, **options):
-    config = RuleConfig(**TINY | {"device": "cpu", "dtype": "float64"} | options)
-    feed = Feed(data_set_of((X.numpy(), Y.numpy())).with_test(), config)
-    return Training(RULES[rule](), feed, config, seed=5, frozen=frozen), feed
+def training(rule, frozen=False, architecture="mlp", batch_size=16):
+    recipe = Recipe(architecture, depth=1, width=8, epochs=3, rate=1e-2, weight_decay=0.01)
+    batches = Batches(data_set_of((X.numpy(), Y.numpy())).with_test(), batch_size, "cpu", "float64")
+    return Training(RULES[rule](), batches, recipe, seed=5, frozen=frozen), batches
 
 
 def test_training_by_bp_is_the_usual_loop():
-    ours, feed = training("bp")
+    ours, batches = training("bp")
     plain = copy.deepcopy(ours.network)
     optimizer = torch.optim.AdamW(plain.parameters(), 1e-2, weight_decay=0.01)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3 * feed.steps_an_epoch)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3 * batches.steps_an_epoch)
     for epoch in range(3):
         ours.epoch(epoch)
-        for x, y in feed.epoch(derive_seed(5, "batches", epoch)):
+        for x, y in batches.epoch(derive_seed(5, "batches", epoch)):
             optimizer.zero_grad()
             F.cross_entropy(plain(x), y).backward()
             optimizer.step()
@@ -62,8 +61,8 @@ def test_training_by_bp_is_the_usual_loop():
 
 
 @pytest.mark.parametrize("architecture", ["mlp", "vit", "resnet"])
-@pytest.mark.parametrize("rule", list(RULES)[:6])
-def test_a_twin_starts_alike_and_trains_all_but_its_blocks(rule, architecture):
+@pytest.mark.parametrize("rule", [name for name in RULES if not name.endswith("-raw")])
+def test_a_frozen_baseline_starts_alike_and_trains_all_but_its_blocks(rule, architecture):
     first = training("bp", architecture=architecture)[0].network
     for frozen in (False, True):
         own = training(rule, frozen, architecture=architecture, batch_size=64)[0]
@@ -91,8 +90,8 @@ def test_each_crop_is_a_window_of_its_own_padded_image(height, width, channels, 
 def test_an_epoch_holds_each_example_once_and_standardized():
     x = np.stack([np.arange(50.0) + 1e9, np.full(50, 7.0)], axis=1)
     data = data_set_of((x, np.arange(50) % 2), (x, np.arange(50) % 2))
-    feed = Feed(data, RuleConfig(device="cpu", dtype="float32", batch_size=16))
-    seen = torch.cat([inputs for inputs, _ in feed.epoch(0)])
+    batches = Batches(data, 16, "cpu", "float32")
+    seen = torch.cat([inputs for inputs, _ in batches.epoch(0)])
     expected = (np.arange(50) - 24.5) / np.arange(50).std()
     assert seen[:, 0].sort().values.tolist() == pytest.approx(expected, abs=1e-6)
     assert not seen[:, 1].any()
@@ -104,7 +103,7 @@ def test_a_stopped_run_loses_one_epoch_at_most(tmp_path, monkeypatch, undrawn, d
     unbroken, trained, epoch = audit("credit-bridge", **options), [], Training.epoch
 
     def stopping(self, number, penalty):
-        if self.rule.name == "credit-bridge" and self._feed.steps_an_epoch > 1:
+        if self.rule.name == "credit-bridge" and self._batches.steps_an_epoch > 1:
             trained.append(number)
             if trained == [0, 1, 2]:
                 raise KeyboardInterrupt
@@ -204,6 +203,8 @@ class Broken(nnassay.Rule):
         ("dfa", {"data": (X, 2 * Y)}, "no example of class 1"),
         ("dfa", {"data": (X, Y), "test": (X, Y + 1)}, "has the label 2"),
         ("dfa", {"blocks": ["0"]}, "`blocks` is for the audit of a trained model"),
+        (["dfa", ("fa", {"width": 4})], {}, "differ in more than their penalties"),
+        (("dfa", {"seeds": 2}), {}, "cannot have its own 'seeds'"),
         ("dfa", {"architecture": "cnn"}, "architecture cannot be 'cnn'"),
         ("dfa", {"architecture": nn.Identity}, r"Return nn.Sequential\(stem"),
         ("dfa", {"dtype": "float16"}, "use bfloat16"),
@@ -233,3 +234,91 @@ def test_the_example_is_short_and_runs(capsys):
     assert len(EXAMPLE.read_text().splitlines()) < 30
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert "depth-useful (rule target-projection)" in capsys.readouterr().out
+
+
+def test_a_folder_is_not_resumed_after_a_closure_changed(tmp_path, undrawn):
+    knobs = {"late": 1, "helper": 1, "gain": 1}
+
+    class Mine(nnassay.Rule):
+        def prepare(self, step):
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def credit(self, step):
+            return [g * (knobs["late"] if step.progress > 0.6 else 1) for g in step.backprop()]
+
+        def loss(self, step):
+            return (self.scale + knobs["helper"]).square()
+
+    class Gain(nn.Linear):
+        def forward(self, state):
+            return knobs["gain"] * super().forward(state)
+
+    def network():
+        return nn.Sequential(nn.Flatten(), Gain(32, 4), nn.Linear(4, 2))
+
+    def again():
+        return audit(Mine(), architecture=network, epochs=1, out=tmp_path).findings
+
+    first = again()
+    for knob, name in (("late", "rule mine"), ("helper", "rule mine"), ("gain", "architecture")):
+        knobs[knob] = 2
+        with pytest.raises(nnassay.InputError, match=f"behaviour of {name} changed"):
+            again()
+        knobs[knob] = 1
+    assert again() == first
+
+
+def test_nan_logits_on_one_test_example_are_a_finding_wherever_it_lies():
+    class Breaks(nn.Linear):
+        def forward(self, state):
+            return super().forward(state).where(state[:, :1] < 50, torch.nan)
+
+    def network():
+        return nn.Sequential(nn.Flatten(), nn.Identity(), Breaks(32, 2))
+
+    test = X.clone()
+    test[7] = 1000
+    found = audit("bp", test=(test, Y), architecture=network, examples=4, epochs=1).findings
+    assert found[0].verdict == "refuted" and "test example 7" in found[0].reason
+    assert {each.verdict for each in found[1:]} == {"invalid"}
+
+
+def test_a_baseline_that_diverged_is_not_an_easy_one_to_beat(monkeypatch):
+    def epoch_that_stops_the_baseline(self, number, penalty):
+        learns = next(self.network[1].parameters()).requires_grad
+        return epoch(self, number, penalty) if learns else float("inf")
+
+    epoch = Training.epoch
+    monkeypatch.setattr(Training, "epoch", epoch_that_stops_the_baseline)
+    assert audit("bp").findings[-1].verdict == "invalid"
+
+
+def test_a_rule_may_have_its_own_network_and_the_page_repeats_the_call():
+    rules = [("dfa", {"penalties": 0.1}), ("fa", {"architecture": "vit", "width": 4})]
+    result = audit(rules, epochs=1)
+    assert [tuple(f.where.values()) for f in result.findings if f.claim == "depth-useful"] == [
+        ("bp", "mlp"),
+        ("dfa", "0.1", "mlp"),
+        ("bp", "vit"),
+        ("fa", "vit"),
+    ]
+    names = {"your_data": (X, Y), "your_test": None}
+    exec(result._page.rerun.code, names)
+    assert names["result"].findings == result.findings
+
+
+def test_a_device_without_float64_is_sent_none(monkeypatch):
+    class NoDoubles(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            found = op(*args, **(kwargs or {}))
+            assert not (getattr(found, "is_meta", False) and found.dtype == torch.float64), op
+            return found
+
+    data = data_set_of((X.double().numpy(), Y.numpy())).with_test()
+    with pytest.raises(nnassay.InputError, match="has no float64"):
+        Batches(data, 16, "mps", "float64")
+    monkeypatch.setattr("nnassay.training._batches.float64_device", lambda _: "cpu")
+    with NoDoubles():
+        batches = Batches(data, 16, "meta", "float32", augment=True)
+        for inputs, labels in (next(batches.epoch(0)), batches.test(torch.arange(3))):
+            assert inputs.is_meta and labels.is_meta and inputs.dtype == torch.float32

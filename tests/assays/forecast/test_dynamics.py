@@ -8,20 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from nnassay.assays.forecast import _operator, _predictors
-from nnassay.assays.forecast._horizon import horizons
-from nnassay.assays.forecast._mlp import Feedback, State, loss
-from nnassay.assays.forecast._predictors import PREDICT, Rollout
-from nnassay.assays.forecast._rollout import Observed
-from nnassay.assays.forecast._tracing import read_mlp
+from nnassay.assays.forecast import _predictors
+from nnassay.assays.forecast._predictors import PREDICT, Observed, Rollout, horizons
+from nnassay.training import Feedback, MlpState, read_mlp
 
 RULES = [None, "fa", "dfa"]
+
+
+def loss(residual):
+    return float(residual.square().sum() / (2 * len(residual)))
 
 
 def case(rule, sizes=(5, 12, 9, 3), activation=nn.Tanh, bias=True, n=7):
     model, (x, y) = plain.network(sizes, activation, bias), plain.gaussian(n, sizes[0], sizes[-1])
     mlp = read_mlp(model, x)[0]
-    return model, x, y, State(mlp, x, y, rule and Feedback.drawn(rule, mlp, 0))
+    return model, x, y, MlpState(mlp, x, y, rule and Feedback.drawn(rule, mlp, 0))
 
 
 @settings(max_examples=25)
@@ -34,14 +35,14 @@ def case(rule, sizes=(5, 12, 9, 3), activation=nn.Tanh, bias=True, n=7):
 def test_the_operator_is_the_product_of_explicit_jacobians(rule, sizes, activation, bias):
     model, x, y, state = case(rule, sizes, activation, bias)
     expected = plain.jacobian_product(model, plain.weights(model), x, state.feedback)
-    assert (_operator.matrix(state) - expected).abs().max() < 1e-12
-    assert (_operator.apply(state, y).flatten() - expected @ y.flatten()).abs().max() < 1e-12
+    assert (_predictors.matrix(state) - expected).abs().max() < 1e-12
+    assert (_predictors.apply(state, y).flatten() - expected @ y.flatten()).abs().max() < 1e-12
 
 
 def test_the_top_eigenvalue():
     state = case(None)[3]
-    top = torch.linalg.eigvalsh(_operator.matrix(state))[-1]
-    assert _operator.top_eigenvalue(state) == pytest.approx(float(top), rel=1e-8)
+    top = torch.linalg.eigvalsh(_predictors.matrix(state))[-1]
+    assert _predictors.top_eigenvalue(state) == pytest.approx(float(top), rel=1e-8)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -50,7 +51,7 @@ def test_the_error_of_one_step_shrinks_as_the_rate_squared(rule):
 
     def error(rate):
         seen = Observed(state, rate, 0, 1)
-        (forecast,) = seen.rolled(seen.kernel, state.residual, 1)
+        _, forecast = seen.rolled(seen.kernel, state.residual, 1)
         return (forecast - state.after(state.residual, rate).residual).norm()
 
     for rate in (1e-2, 1e-3, 1e-4):
@@ -60,7 +61,8 @@ def test_the_error_of_one_step_shrinks_as_the_rate_squared(rule):
 @pytest.mark.parametrize("entries", [0, 2**24], ids=["applied", "formed"])
 @pytest.mark.parametrize("rule", RULES)
 def test_each_predictor_is_its_formula(rule, entries, monkeypatch):
-    monkeypatch.setattr(_operator, "_MOST_ENTRIES", entries)
+    monkeypatch.setattr(_predictors, "_MOST_ENTRIES", entries)
+    monkeypatch.setattr(_predictors, "_MOST_HELD", entries + 100)
     (model, x, y, state), rate, s, steps = case(rule), 0.03, 4, 16
     path, r = [plain.weights(model)], []
     for _ in range(s + 1):

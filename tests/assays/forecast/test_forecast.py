@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import nnassay
-from nnassay.assays.forecast._mlp import State
+from nnassay.training import MlpState
 
 DATA = plain.gaussian(12, 5, 2, torch.float32)
 
@@ -43,8 +43,8 @@ class Functional(nn.Module):
 @pytest.mark.parametrize("rule", ["fa", "dfa"])
 def test_the_measured_gap_is_that_of_training_by_autograd(rule, monkeypatch):
     model, (x, y) = plain.network((5, 9, 7, 2), nn.GELU, bias=True), plain.gaussian(12, 5, 2)
-    used, after = [], State.after
-    monkeypatch.setattr(State, "after", lambda s, *a: used.append(s.feedback) or after(s, *a))
+    used, after = [], MlpState.after
+    monkeypatch.setattr(MlpState, "after", lambda s, *a: used.append(s.feedback) or after(s, *a))
     result = forecast(model, (x, y), rule=rule, rate=0.1, draws=1, measure=True)
 
     def final_loss(feedback):
@@ -62,11 +62,13 @@ def test_nothing_after_step_s_changes_a_forecast(monkeypatch):
     def sabotaged(start, rate, steps):
         for step, state in enumerate(descent(start, rate, steps)):
             yield (
-                state if step <= 4 else State(state.mlp, state.inputs[0], -state.y, state.feedback)
+                state
+                if step <= 4
+                else MlpState(state.mlp, state.inputs[0], -state.y, state.feedback)
             )
 
-    unmeasured, honest, descent = forecast(), forecast(measure=True), State.descent
-    monkeypatch.setattr(State, "descent", sabotaged)
+    unmeasured, honest, descent = forecast(), forecast(measure=True), MlpState.descent
+    monkeypatch.setattr(MlpState, "descent", sabotaged)
     changed = forecast(measure=True)
     assert (values(changed, arm="empirical_gap") != values(honest, arm="empirical_gap")).all()
     for result in (honest, changed):
@@ -76,7 +78,7 @@ def test_nothing_after_step_s_changes_a_forecast(monkeypatch):
 
 def test_forecasts_are_stored_before_any_truth_and_a_run_resumes(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("nnassay.assays.forecast._jobs.Start.measure", lambda *_: 1 / 0)
+        patch.setattr("nnassay.assays.forecast._measure.Initialization.measure", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             forecast(measure=True, out=tmp_path)
     assert [path.name[:8] for path in (tmp_path / "evidence").iterdir()] == ["forecast"] * 2
@@ -134,8 +136,8 @@ def test_one_run_that_diverges_later_is_never_dropped_from_a_mean(monkeypatch):
         spoilt.extend([start] * bool(bad))
         return descent(start, rate * (1e4 if bad else 1), steps)
 
-    descent, spoilt = State.descent, []
-    monkeypatch.setattr(State, "descent", descent_of_one_bad_draw)
+    descent, spoilt = MlpState.descent, []
+    monkeypatch.setattr(MlpState, "descent", descent_of_one_bad_draw)
     result = forecast(measure=True)
     assert result.findings[0] == forecast().findings[0]
     assert all(each.estimate is None for each in result.findings[1:])
@@ -183,6 +185,8 @@ def test_a_wrapped_model_is_the_model():
         (chain(), {"widths": 3}, "sets its own widths"),
         (chain(), {"inits": 3}, "one initialization"),
         (lambda: 3, {}, "gave 3"),
+        (None, {"calibration_only": True}, "Add measure=True"),
+        (None, {"width": 3}, "no setting 'width'. Use widths"),
         (None, {"observed": 12}, "past the 12 observed"),
         (None, {"rate": 1, "relative_rate": 1}, "Give one of them"),
         (None, {"widths": 10**6}, "limit"),
@@ -216,3 +220,51 @@ def test_the_command_takes_a_factory_and_workers_change_no_row(command, tmp_path
     assert command("forecast", *words, "--out", tmp_path / "run")[0] == 0
     serial = forecast(Functional, inits=2)
     pd.testing.assert_frame_equal(nnassay.load(tmp_path / "run").evidence, serial.evidence)
+
+
+def test_a_folder_is_not_resumed_after_a_factorys_closure_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(nnassay.Result, "_write_report", lambda *_: None)
+    knobs = {"floor": torch.zeros(5)}
+
+    class Floor(nn.Module):
+        def forward(self, z):
+            return z.maximum(knobs["floor"])
+
+    def again():
+        return forecast(lambda: chain(Floor()), inits=2, out=tmp_path).findings
+
+    assert again() == again()
+    knobs["floor"] = torch.full((5,), -0.1)
+    with pytest.raises(nnassay.InputError, match="behaviour of model changed"):
+        again()
+
+
+class Root(nn.Module):
+    def forward(self, z):
+        return z.sqrt()
+
+
+def test_outputs_that_are_not_finite_are_named_and_give_no_verdict():
+    broken = chain(nn.ReLU())
+    broken[2].bias.data[1] = torch.nan
+    for model in (broken, chain(Root())):
+        with pytest.raises(nnassay.InputError, match=r"output on example \d+ is NaN"):
+            forecast(model, rate=0.1)
+    overflows = forecast(data=(DATA[0], DATA[1] * 1e6), dtype="float16", rate=0.1).findings[0]
+    assert overflows.verdict == "invalid" and "before any step" in overflows.reason
+
+
+def test_more_steps_wait_no_more_often_for_the_device():
+    class Waits(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function.__name__ in ("cpu", "item", "tolist", "__float__", "__bool__")
+            return function(*args, **(kwargs or {}))
+
+    counts = []
+    for observed, steps in ((2, 5), (8, 30)):
+        with Waits() as waits:
+            forecast(rate=0.01, observed=observed, steps=steps, draws=1, measure=True)
+        counts.append(waits.count)
+    assert 0 < counts[0] == counts[1]

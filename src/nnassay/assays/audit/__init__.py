@@ -1,25 +1,38 @@
-"""Does a learning rule train the deep layers?"""
+"""Does a learning rule train the deep layers?
+
+`_claims` has the arms and claims, and `_diagnostics` what is measured. `_of_model` measures a
+trained model, and `_of_rules` trains networks by rules first. `_page` and `_figures` report.
+"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nnassay._errors import InputError
+from nnassay._settings import checks_keywords
 from nnassay.assays.audit._claims import CLAIMS
-from nnassay.assays.audit._config import RuleConfig
-from nnassay.data import load_data_set
+from nnassay.assays.audit._config import ModelConfig, RuleConfig
 from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
-    from nnassay.assays.audit._given_rules import RuleSource
-    from nnassay.assays.audit._model_jobs import Credit, Frozen
+    from nnassay.assays.audit._of_model import Credit, Frozen
+    from nnassay.assays.audit._of_rules import GivenRule
 
-__all__ = ["CLAIMS", "audit", "audit_each"]
+__all__ = ["CLAIMS", "audit"]
+
+_FOR_MODELS = ("blocks", "credit", "frozen", "step", "earlier")
+_FOR_RULES = (
+    "test",
+    *(name for name in RuleConfig.model_fields if name not in ModelConfig.model_fields),
+)
 
 
+@checks_keywords
 def audit(
-    model: "nn.Module | RuleSource | Sequence[RuleSource]",
+    model: "nn.Module | GivenRule | Sequence[GivenRule]",
     data: Any,
     *,
     blocks: "str | Sequence[str | nn.Module] | None" = None,
@@ -28,16 +41,38 @@ def audit(
     step: int | None = None,
     earlier: Result | None = None,
     test: Any = None,
+    architecture: "str | Callable[[], nn.Sequential] | None" = None,
+    depth: int | None = None,
+    width: int | None = None,
+    seeds: int | None = None,
+    epochs: int | None = None,
+    rate: float | None = None,
+    weight_decay: float | None = None,
+    penalties: float | Sequence[float] | None = None,
+    augment: bool | None = None,
+    standardize: bool | None = None,
+    profile: str | None = None,
+    max_growth: float | None = None,
+    min_gradient: float | None = None,
+    max_drift: float | None = None,
+    margin: float | None = None,
+    draws: int | None = None,
+    examples: int | None = None,
+    probe: int | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype | None" = None,
     out: str | os.PathLike[str] | None = None,
     workers: int = 1,
     progress: bool = True,
-    **settings: Any,
 ) -> Result:
     """Tests whether a classifier's blocks were really trained, or whether a rule trains them.
 
     A model is measured as it is, and comes back as it was. A rule is trained over seeds, beside
-    backprop and its own twin with frozen blocks. The findings are `stays-finite`, `scale-stable`,
+    backprop and a baseline with frozen blocks. The findings are `stays-finite`, `scale-stable`,
     `reference-valid`, the advisory `no-drift`, `depth-useful`, and each layer's `credit-aligned`.
+    `blocks` to `earlier` are for a model only, and `test` to `standardize` for rules only.
 
     Examples:
         >>> import torch, nnassay
@@ -49,42 +84,65 @@ def audit(
         ('scale-stable', 'supported')
 
     Args:
-        model: A trained classifier. Or a rule, or a list of rules: each a `Rule`, or one of `bp`,
-            `fa`, `dfa`, `ep`, `state-bridge` and `credit-bridge`.
+        model: A trained classifier. Or a rule, or a list of rules: each a `Rule`, or a name such
+            as `fa` or `dfa`. A pair `(rule, {...})` gives a rule its own `architecture`, `depth`,
+            `width`, `epochs`, `rate` or `penalties`.
         data: `(x, y)`, a `Dataset` or a `DataLoader`: held-out examples for a model, and training
             examples for rules. Rules also take `digits`, `mnist1d`, a file or a folder.
         blocks: A model's blocks in order, or the path of their list. By default they are found.
         credit: A function from a model's states and error to its rule's credit for each state.
         frozen: The model trained with its blocks frozen; or its accuracy; or a function that
-            trains, in place, the fresh twin that it is given.
+            trains, in place, the fresh copy that it is given.
         step: How far the model's training has come, for the figure of its history.
         earlier: The last audit of the same training, whose history this one continues.
         test: Held-out examples for rules. By default a fifth of each class is held out.
+        architecture: `mlp` (the default), `vit`, `resnet`, or a function that returns
+            `nn.Sequential(stem, *blocks, head)`.
+        depth: A built-in network's blocks; 4 by default.
+        width: Its features in a state; 64.
+        seeds: Trainings of each arm; 3.
+        epochs: By default, enough for 1,000 steps.
+        rate: AdamW's first learning rate; 0.01.
+        weight_decay: AdamW's; 0.01.
+        penalties: Each weight of a penalty on the blocks' outputs to train with; 0.
+        augment: Whether to crop and flip the training images; no.
+        standardize: Whether to scale the inputs to mean 0 and variance 1; yes.
+        profile: The set of thresholds, `cifar10-mlp`, which the next four override.
+        max_growth: The threshold of `scale-stable`; 50.
+        min_gradient: That of `reference-valid`; 1e-7.
+        max_drift: That of `no-drift`; 0.3.
+        margin: The gain in accuracy that `depth-useful` must exceed; 0.02.
+        draws: Of the null of `credit-aligned`; 19.
+        examples: Held-out examples for growth, gradient and drift; 1,280.
+        probe: Examples for each layer's measures; 128, or a model's batch size.
+        batch_size: 128. For a model it changes memory only, and suits the inputs' size.
+        seed: Seeds every random choice.
+        device: By default a model's own, and for rules a GPU if there is one.
+        dtype: By default a model's own, and for rules float32.
         out: A folder to write the run to. The same call on it again resumes.
         workers: How many processes share the jobs.
         progress: Whether to show progress on stderr.
-        **settings: `seed`, `device`, `dtype`, `profile`, `max_growth`, `min_gradient`,
-            `max_drift`, `margin`, `examples`, `probe`, `draws` and `batch_size`. For rules also
-            `seeds`, `architecture`, `depth`, `width`, `epochs`, `rate`, `weight_decay`,
-            `penalties`, `augment` and `standardize`. The manual describes them.
 
     Raises:
         InputError: Before any long work, for a model, rule, data or setting that cannot serve.
     """
+    given = dict(locals())
     runner = Runner(out, workers, progress)
-    from nnassay.assays.audit._dispatch import dispatch
-    from nnassay.assays.audit._of_model import Extras
+    from torch import nn
 
-    extras = Extras(blocks, credit, frozen, step, earlier)
-    return dispatch(model, data, test, extras, settings, runner)
-
-
-def audit_each(setups: Sequence[tuple[str, dict[str, Any]]], data: str, runner: Runner) -> Result:
-    """`audit` for built-in rules that each have their own network and penalties, in one run."""
-    configs = [(name, RuleConfig.of(settings)) for name, settings in setups]
-    loaded = load_data_set(data)
+    from nnassay.assays.audit._of_model import audit_model
     from nnassay.assays.audit._of_rules import audit_rules
-    from nnassay.training import RULES
+    from nnassay.training import Rule
 
-    rules = [(RULES[name](), config) for name, config in configs]
-    return audit_rules(rules, loaded, runner)
+    if isinstance(model, nn.Module) and not isinstance(model, Rule):
+        _refuse(given, _FOR_RULES, "rules", "a trained model")
+        config = ModelConfig.from_arguments(given)
+        return audit_model(model, data, config, runner, blocks, credit, frozen, step, earlier)
+    _refuse(given, _FOR_MODELS, "a trained model", "rules")
+    return audit_rules(model, data, test, RuleConfig.from_arguments(given), runner)
+
+
+def _refuse(given: dict[str, Any], names: Sequence[str], theirs: str, ours: str) -> None:
+    for name in names:
+        if given[name] is not None:
+            raise InputError(f"`{name}` is for the audit of {theirs}. Leave it out for {ours}.")

@@ -1,7 +1,7 @@
 """The settings of an audit. The manual's page on audits says what each one does."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -60,8 +60,3 @@ class RuleConfig(AuditConfig):
         if given == "float16":
             raise ValueError("AdamW's moments underflow in it: use bfloat16 or float32")
         return given
-
-    def sized_for(self, examples: int) -> Self:
-        """With `epochs` settled: by default, the fewest that make 1,000 steps."""
-        steps = -(-examples // self.batch_size)
-        return self.model_copy(update={"epochs": self.epochs or -(-1000 // steps)})

@@ -1,20 +1,28 @@
 """An audit's figures: the verdicts, the penalty sweep, each layer's credit, and the history."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from nnassay.assays.audit._levels import LAYER_METRICS, Levels
-from nnassay.assays.audit._rows import Subject
-from nnassay.assays.audit._verdict_bars import VerdictBars
-from nnassay.report import Curves, Figure, paged
+from nnassay.assays.audit._claims import GROUPED, Subject
+from nnassay.report import VERDICT_COLOURS, Curves, Figure, paged, wrapped
 from nnassay.runs import slug
-from nnassay.verdicts import matching
+from nnassay.verdicts import Claim, Finding, Judgement, estimate_by, matching
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+
+LAYER_METRICS = ("cosine", "nudge", "correlation")
+_SCALES = {
+    "growth": "log",
+    "gradient-norm": "log-mean",
+    "gradient-median": "log",
+    "state-norm": "log",
+}
 
 _AXES = {
     "growth": "largest growth in a block",
@@ -34,6 +42,101 @@ _LAYERS_CAPTION = (
 _LINES = {"growth": "max_growth", "gradient-norm": "min_gradient"}
 _BARRED = ("scale-stable", "reference-valid", "no-drift", "depth-useful")
 
+_POINTS: dict[str, dict[str, Any]] = {
+    "a seed": {"marker": "o", "ms": 2.2, "mfc": "white"},
+    "median": {"marker": "D", "ms": 2.5},
+}
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """What the figures and tables show, each with its interval."""
+
+    judgement: Judgement
+    subjects: Sequence[Subject]
+    _made: dict[tuple[str, ...], pd.DataFrame] = field(default_factory=dict)
+
+    def on(self, network: str) -> list[Subject]:
+        return [subject for subject in self.subjects if subject.network == network]
+
+    @property
+    def networks(self) -> list[str]:
+        return list(dict.fromkeys(subject.network for subject in self.subjects))
+
+    def judged(self, name: str, subject: Subject) -> tuple[Claim, Finding] | None:
+        pairs = zip(self.judgement.claims, self.judgement.findings, strict=True)
+        return next(((c, f) for c, f in pairs if (c.name, c.where) == (name, subject.where)), None)
+
+    def of(self, metric: str, *by: str, split: str = "test") -> pd.DataFrame:
+        """A metric's estimate for each network, subject, arm and value of `by`."""
+        if (split, metric, *by) not in self._made:
+            rows = matching(self.judgement.evidence, {"split": split, "metric": metric})
+            keys, scale = ["network", "subject", "arm", "role", *by], _SCALES.get(metric, "linear")
+            self._made[split, metric, *by] = estimate_by(rows, keys, (*GROUPED, "item"), scale)
+        return self._made[split, metric, *by]
+
+    def null_of(self, metric: str, subjects: pd.DataFrame) -> pd.DataFrame:
+        """At each layer, over all these subjects that did not diverge."""
+        rows = matching(self.judgement.evidence, {"metric": metric, "role": "null"})
+        return estimate_by(subjects.merge(rows).dropna(subset="value"), ["layer"])
+
+
+@dataclass(frozen=True)
+class VerdictBars:
+    """Horizontal bars in the colour of their verdict, with each seed's point and the threshold.
+
+    Rows have a `label` and a `verdict`. Points have a `label`, a `kind` and an `estimate`.
+    """
+
+    title: str
+    rows: pd.DataFrame
+    points: pd.DataFrame
+    axis: str
+    threshold: float
+    log: bool = False
+
+    @property
+    def height(self) -> float:
+        return 0.6 + 0.17 * max(len(self.rows), 2)
+
+    def draw(self, axes: "Axes") -> None:
+        rows = self.rows.reset_index(drop=True)
+        left, right = self._limits()
+        base = left if self.log else 0
+        for verdict, own in rows.dropna(subset="estimate").groupby("verdict"):
+            colour = VERDICT_COLOURS[verdict]
+            axes.barh(own.index, own["estimate"] - base, 0.7, base, color=colour, label=verdict)
+        axes.hlines(rows.index, rows["low"], rows["high"], color="black", linewidth=0.8)
+        line = dict(zip(rows["label"], rows.index, strict=True))
+        for kind, own in self.points.groupby("kind"):
+            at = own["label"].map(line)
+            axes.plot(own["estimate"], at, "k", ls="", mew=0.5, label=kind, **_POINTS[kind])
+        for index in rows.index[rows["estimate"].isna()]:
+            across = axes.get_yaxis_transform()
+            axes.text(0.02, index, "not finite", transform=across, va="center", fontsize=7)
+        axes.axvline(self.threshold, color="black", linestyle="--", lw=0.8, label="threshold")
+        axes.set_yticks(rows.index, [wrapped(label, 30) for label in rows["label"]])
+        axes.set(xscale="log" if self.log else "linear", xlim=(left, right))
+        axes.set(xlabel=wrapped(self.axis, 34), ylim=(len(rows) - 0.4, -0.6))
+        ticks: dict[str, Any] = {"numticks": 5} if self.log else {"nbins": 4}
+        axes.locator_params(axis="x", **ticks)
+        axes.minorticks_off()
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="x")
+
+    def _limits(self) -> tuple[float, float]:
+        """Room for every point. An interval far wider than the rest runs off the axes."""
+        spots = [*self.rows["estimate"], *self.points["estimate"], self.threshold]
+        ends = [*self.rows["low"], *self.rows["high"]]
+        with np.errstate(divide="ignore"):
+            inner, outer = (np.log10(v) if self.log else np.array(v) for v in (spots, ends))
+        inner = np.append(inner[np.isfinite(inner)], [] if self.log else [0])
+        low, high = inner.min(), inner.max()
+        span = max(high - low, 1 if self.log else 0.01)
+        shown = np.append(inner, outer[np.isfinite(outer)].clip(low - span, high + span))
+        limits = np.array([shown.min() - 0.1 * span, shown.max() + 0.06 * span])
+        return tuple(10**limits if self.log else limits)
+
 
 @dataclass(frozen=True)
 class _Sweep(Curves):
@@ -46,37 +149,37 @@ class _Sweep(Curves):
         axes.set_xticks(range(len(self.names)), self.names)
 
 
-def figures(levels: Levels, config: Mapping[str, Any]) -> Iterator[Figure]:
-    for network in levels.networks:
-        subjects = levels.on(network)
-        claims = [name for name in _BARRED if levels.judged(name, subjects[0])]
+def figures(estimates: Estimates, config: Mapping[str, Any]) -> Iterator[Figure]:
+    for network in estimates.networks:
+        subjects = estimates.on(network)
+        claims = [name for name in _BARRED if estimates.judged(name, subjects[0])]
         drawn: dict[str, tuple[str, Iterable[VerdictBars | Curves]]] = {
             "audit": (
                 "Each claim with its 95% interval and threshold, in the colour of its verdict.",
-                (_bars(levels, name, subjects) for name in claims),
+                (_bars(estimates, name, subjects) for name in claims),
             ),
             "penalty": (
                 "The penalty on each block's output, with 95% intervals.",
-                _sweep(levels, subjects, config),
+                _sweep(estimates, subjects, config),
             ),
-            "layers": (_LAYERS_CAPTION, _layers(levels, _plainest(subjects))),
+            "layers": (_LAYERS_CAPTION, _layers(estimates, _least_penalized(subjects))),
             "history": (
                 "Growth and the reference gradient through training, with 95% intervals.",
-                _history(levels, _plainest(subjects), config),
+                _history(estimates, _least_penalized(subjects), config),
             ),
         }
         for name, (caption, panels) in drawn.items():
-            if len(levels.networks) > 1:
+            if len(estimates.networks) > 1:
                 name, caption = slug(name, network), f"On the {network}. {caption}"
             yield from paged(name, caption, list(panels))
 
 
-def _plainest(subjects: Sequence[Subject]) -> pd.DataFrame:
+def _least_penalized(subjects: Sequence[Subject]) -> pd.DataFrame:
     """Each rule at its smallest penalty, which keeps a figure's lines few."""
-    return _cases(subjects).drop_duplicates("rule")[["network", "subject"]]
+    return _treatments(subjects).drop_duplicates("rule")[["network", "subject"]]
 
 
-def _cases(subjects: Sequence[Subject]) -> pd.DataFrame:
+def _treatments(subjects: Sequence[Subject]) -> pd.DataFrame:
     return pd.DataFrame(
         [
             (s.network, s.name, s.where.get("rule"), float(s.where.get("penalty", 0)))
@@ -86,42 +189,42 @@ def _cases(subjects: Sequence[Subject]) -> pd.DataFrame:
     )
 
 
-def _bars(levels: Levels, name: str, subjects: Sequence[Subject]) -> VerdictBars:
-    judged = [pair for subject in subjects if (pair := levels.judged(name, subject))]
+def _bars(estimates: Estimates, name: str, subjects: Sequence[Subject]) -> VerdictBars:
+    judged = [pair for subject in subjects if (pair := estimates.judged(name, subject))]
     claim, network = judged[0][0], {"network": subjects[0].network}
     rows = pd.DataFrame(
         [(c.arm, str(f.verdict), f.estimate, f.low, f.high) for c, f in judged],
         columns=["label", "verdict", "estimate", "low", "high"],
     ).astype({"estimate": float, "low": float, "high": float})
-    seeds = matching(levels.of(claim.metric, "seed"), network).dropna(subset="seed")
+    seeds = matching(estimates.of(claim.metric, "seed"), network).dropna(subset="seed")
     points = seeds[seeds["role"] == "treatment"].assign(kind="a seed")
     if claim.baselines:
-        twins = points["arm"].map({subject.name: subject.twin for subject in subjects})
+        baselines = points["arm"].map({subject.name: subject.frozen for subject in subjects})
         frozen = seeds.set_index(["arm", "seed"])["estimate"]
-        points["estimate"] -= frozen.reindex(zip(twins, points["seed"], strict=True)).to_numpy()
+        points["estimate"] -= frozen.reindex(zip(baselines, points["seed"], strict=True)).to_numpy()
     if name == "reference-valid":
-        medians = matching(levels.of("gradient-median"), network)
+        medians = matching(estimates.of("gradient-median"), network)
         points = pd.concat([points, medians.assign(kind="median")])
     return VerdictBars(
         title=name if claim.primary else f"{name} (advisory)",
         rows=rows,
         points=points.rename(columns={"arm": "label"}),
-        axis=_AXES[claim.metric] + " minus the frozen twin's" * bool(claim.baselines),
+        axis="accuracy minus the frozen baseline's" if claim.baselines else _AXES[claim.metric],
         threshold=claim.margin,
         log=claim.scale != "linear",
     )
 
 
 def _sweep(
-    levels: Levels, subjects: Sequence[Subject], config: Mapping[str, Any]
+    estimates: Estimates, subjects: Sequence[Subject], config: Mapping[str, Any]
 ) -> Iterator[Curves]:
     """Of each rule that was trained with several penalties."""
-    cases = _cases(subjects)
-    cases = cases[cases.duplicated("rule", keep=False)]
-    penalties = sorted(cases["penalty"].unique())
-    placed = cases.assign(x=cases["penalty"].map(penalties.index), label=cases["rule"])
+    swept = _treatments(subjects)
+    swept = swept[swept.duplicated("rule", keep=False)]
+    penalties = sorted(swept["penalty"].unique())
+    placed = swept.assign(x=swept["penalty"].map(penalties.index), label=swept["rule"])
     for metric in ("accuracy", "growth", "gradient-norm") if penalties else ():
-        rows = placed.merge(levels.of(metric)).drop(columns="role")
+        rows = placed.merge(estimates.of(metric)).drop(columns="role")
         if rows["estimate"].notna().any():
             names = [f"{penalty:g}" for penalty in penalties]
             yield _Sweep(
@@ -129,11 +232,11 @@ def _sweep(
             )
 
 
-def _layers(levels: Levels, shown: pd.DataFrame) -> Iterator[Curves]:
+def _layers(estimates: Estimates, shown: pd.DataFrame) -> Iterator[Curves]:
     for metric in LAYER_METRICS:
-        own = shown.merge(matching(levels.of(metric, "layer"), {"role": "treatment"}))
+        own = shown.merge(matching(estimates.of(metric, "layer"), {"role": "treatment"}))
         if own["estimate"].notna().any():
-            rows = pd.concat([own, levels.null_of(metric, shown).assign(subject="null")])
+            rows = pd.concat([own, estimates.null_of(metric, shown).assign(subject="null")])
             rows = rows.drop(columns="role").assign(
                 label=rows["subject"], x=rows["layer"].astype(int)
             )
@@ -146,9 +249,11 @@ def _layers(levels: Levels, shown: pd.DataFrame) -> Iterator[Curves]:
             )
 
 
-def _history(levels: Levels, shown: pd.DataFrame, config: Mapping[str, Any]) -> Iterator[Curves]:
+def _history(
+    estimates: Estimates, shown: pd.DataFrame, config: Mapping[str, Any]
+) -> Iterator[Curves]:
     for metric in _LINES:
-        rows = shown.merge(levels.of(metric, "step", split="history")).drop(columns="role")
+        rows = shown.merge(estimates.of(metric, "step", split="history")).drop(columns="role")
         if rows["step"].nunique() > 1 and rows["estimate"].notna().any():
             yield Curves(
                 "",

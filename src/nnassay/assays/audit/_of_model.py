@@ -1,38 +1,41 @@
 """Audits a trained model: checks what was given, and runs the diagnostics that it allows."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from nnassay._errors import InputError
+from nnassay._errors import InputError, blamed_on
 from nnassay._seeds import derive_seed, digest
-from nnassay.assays.audit._blocks import block_paths
-from nnassay.assays.audit._claims import claims_for
+from nnassay.assays.audit._claims import SCHEMA, Row, Subject, claims_for
 from nnassay.assays.audit._config import MIN_EXAMPLES, ModelConfig
-from nnassay.assays.audit._links import chain_of, tried_logits
-from nnassay.assays.audit._model_jobs import Credit, Frozen, ModelJobs, Specimen
+from nnassay.assays.audit._diagnostics import accuracy_rows, credit_rows, shuffled, stability_rows
 from nnassay.assays.audit._page import layout
-from nnassay.assays.audit._rows import SCHEMA, Row, Subject
-from nnassay.assays.audit._twin import fresh_twin
-from nnassay.assays.audit.diagnostics import shuffled
 from nnassay.data import check_labels, labels_of
-from nnassay.data.examples import Sample, read_examples
-from nnassay.models import code_hash
-from nnassay.runs import Manifest, Result, Runner
-from nnassay.sites import (
-    dtype_name,
-    place_of,
-    placed,
-    preserved,
-    tensors_hash,
-    unwrap,
-    weights_hash,
+from nnassay.data.examples import read_examples
+from nnassay.data.items import Items, items_of
+from nnassay.models import Holder, code_hash, evaluating
+from nnassay.runs import Dispatcher, Job, Manifest, Needs, Output, Result, Runner, Stage
+from nnassay.training import (
+    Chain,
+    Inputs,
+    Rule,
+    Trace,
+    chain_of,
+    checked_credits,
+    checked_logits,
+    fingerprint,
+    frozen_baseline,
+    logits_of,
 )
-from nnassay.training import Rule
+
+Credit = Callable[[list[Tensor], Tensor], Sequence[Tensor | None]]
+Frozen = nn.Module | float | Callable[[nn.Module], object]
 
 _NAME = "model"
 # A pass takes as many examples as hold this many input numbers: 6 images of 224×224.
@@ -41,74 +44,158 @@ _MOST_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
-class Extras:
-    """The arguments of `nnassay.audit` that only a model takes."""
+class _Context:
+    """What the jobs measure.
 
-    blocks: str | Sequence[str | nn.Module] | None = None
-    credit: Credit | None = None
-    frozen: Frozen | None = None
-    step: int | None = None
-    earlier: Result | None = None
+    Attributes:
+        order: Of the items, shuffled.
+        credits: At the states where the user's function gives any, on the examples of `traced`.
+    """
+
+    subject: Subject
+    chain: Chain
+    baseline: nn.Module | float | None
+    items: Items
+    order: Tensor
+    at_once: int
+    traced: Trace | None
+    credits: dict[int, Tensor]
+
+    def fetch(self, chosen: Tensor) -> tuple[Inputs, Tensor]:
+        return self.items[chosen.numpy()].read()
 
 
 def audit_model(
     model: nn.Module,
     data: object,
-    extras: Extras,
     config: ModelConfig,
     runner: Runner,
+    blocks: str | Sequence[str | nn.Module] | None,
+    credit: Credit | None,
+    frozen: Frozen | None,
+    step: int | None,
+    earlier: Result | None,
 ) -> Result:
-    history, step = _history(extras)
-    extras = replace(extras, frozen=_frozen(extras.frozen))
-    given = [each for each in (model, extras.frozen, extras.credit) if isinstance(each, nn.Module)]
-    with preserved(*given), torch.inference_mode(False), torch.enable_grad():
+    if isinstance(credit, Rule) or not (credit is None or callable(credit)):
+        raise InputError("`credit` must be a function, credit(states, error), that returns a list.")
+    history, step = _history(earlier, step)
+    frozen = _checked_frozen(frozen)
+    modules = [each for each in (model, frozen, credit) if isinstance(each, nn.Module)]
+    with evaluating(*modules), torch.enable_grad():
         torch.manual_seed(derive_seed(config.seed, "examples"))
-        specimen = _specimen(model, data, extras, config)
-        twin = _twin_arm(extras.frozen, specimen)
-        subject = Subject(_NAME, _NAME, {"model": _kind(model)}, twin, tuple(specimen.credits))
-        jobs = ModelJobs(specimen, subject, extras.frozen, config.draws, step, history)
+        items, notes = _examples(data, config.examples)
+        holder = Holder.of(model, _NAME, config.device, config.dtype, copy=True)
+        few, _ = items.spread(MIN_EXAMPLES).read()
+        chain, classes = chain_of(holder.module, blocks, few)
+        check_labels("The data", items.source[1].numpy(), classes)
+
+        numbers = sum(column[0].numel() for column in tree_leaves(few))
+        at_once = config.batch_size or min(max(_PASS_NUMBERS // numbers, 1), _MOST_AT_ONCE)
+        order, probe = shuffled(len(items), config.seed), config.probe or max(at_once, 2)
+        traced = None if credit is None else chain.trace(*items[order[:probe].numpy()].read())
+        credits = _credits(credit, traced) if credit and traced else {}
+        baseline = _baseline(frozen, chain, few, config.seed)
+        arm = "blocks frozen" if isinstance(baseline, nn.Module) else baseline
+        subject = Subject(_NAME, _NAME, {"model": holder.name}, arm, tuple(credits))
+        context = _Context(subject, chain, baseline, items, order, at_once, traced, credits)
+
+        what = {"model": holder.name, "blocks": list(chain.blocks), "step": step}
+        used = {"device": holder.device, "dtype": holder.dtype, "probe": probe}
+        manifest = Manifest(
+            assay="audit",
+            config=what | config.model_dump(mode="json") | config.thresholds | used,
+            hashes={
+                **holder.hashes(),
+                "examples": items.digest(),
+                "credit": code_hash(credit),
+                "frozen baseline": code_hash(frozen),
+                "earlier audits": digest(history),
+            },
+            probes=_probes(context),
+            details={"examples": len(items), "subjects": [asdict(subject)]},
+            notes=list(_notes(context, notes, found=blocks is None)),
+        )
         return runner.run(
-            jobs.plan(config.seed),
-            jobs,
-            manifest=_manifest(jobs, extras, config),
+            [Stage("test", _jobs(context, config, step, history))],
+            Dispatcher(context),
+            manifest=manifest,
             claims=claims_for(subject, config.thresholds),
             schema=SCHEMA,
             layout=layout,
         )
 
 
-def _kind(model: nn.Module) -> str:
-    return type(unwrap(model)).__name__
+def _jobs(context: _Context, config: ModelConfig, step: int, history: list[Row]) -> list[Job]:
+    def job(key: str, title: str, do: Any, **params: Any) -> Job:
+        return Job(key, title, params, derive_seed(config.seed, params.get("layer", key)), do=do)
+
+    jobs = [
+        job("health", "growth, gradient and drift", _stability, step=step, history=history),
+        job("accuracy", "accuracy", _accuracy, frozen=False),
+    ]
+    if isinstance(context.baseline, nn.Module):
+        jobs.append(job("frozen", "the baseline with frozen blocks", _accuracy, frozen=True))
+    return jobs + [
+        job(f"layer-{at}", f"the credit at layer {at}", _credit, layer=at, draws=config.draws)
+        for at in context.credits
+    ]
 
 
-def _specimen(model: nn.Module, data: object, extras: Extras, config: ModelConfig) -> Specimen:
-    if isinstance(extras.credit, Rule) or not (extras.credit is None or callable(extras.credit)):
-        raise InputError("`credit` must be a function, credit(states, error), that returns a list.")
-    blocks = block_paths(model, extras.blocks)
-    given = _checked(read_examples(data, config.examples))
-    model = placed(model, config.device, config.dtype)
-    few, _ = given.fetch(slice(MIN_EXAMPLES))
-    chain, classes = chain_of(model.eval(), blocks, few, found=extras.blocks is None)
-    check_labels("The data", given.labels.numpy(), classes)
-    numbers = sum(column[0].numel() for column in given.columns.values())
-    at_once = config.batch_size or min(max(_PASS_NUMBERS // numbers, 1), _MOST_AT_ONCE)
-    order = shuffled(len(given.labels), config.seed)
-    return Specimen(chain, given, order, at_once, config.probe or max(at_once, 2), extras.credit)
+def _stability(context: _Context, job: Job, needs: Needs) -> Output:
+    torch.manual_seed(job.seed)
+    rows = stability_rows(context.chain, context.fetch, context.order, context.at_once)
+    followed = [row for row in rows if row["metric"] in ("growth", "gradient-norm")]
+    now = context.subject.labelled(followed, split="history", step=job.params["step"])
+    return Output([*context.subject.labelled(rows), *job.params["history"], *now])
 
 
-def _checked(given: Sample) -> Sample:
-    if len(given.labels) < MIN_EXAMPLES:
-        raise InputError(f"The data has {len(given.labels)} examples. Give {MIN_EXAMPLES} or more.")
-    for column in given.columns.values():
+def _accuracy(context: _Context, job: Job, needs: Needs) -> Output:
+    torch.manual_seed(job.seed)
+    model = context.baseline if job.params["frozen"] else context.chain.model
+    assert isinstance(model, nn.Module)
+    rows = accuracy_rows(model, context.fetch, context.order, context.at_once)
+    return Output(context.subject.labelled(rows, frozen=job.params["frozen"]))
+
+
+def _credit(context: _Context, job: Job, needs: Needs) -> Output:
+    torch.manual_seed(job.seed)
+    assert context.traced is not None
+    at, draws, generator = job.params["layer"], job.params["draws"], torch.Generator()
+    credit = context.credits[at]
+    rows = credit_rows(
+        context.chain, context.traced, at, credit, draws, generator.manual_seed(job.seed)
+    )
+    return Output(context.subject.labelled(rows))
+
+
+def _examples(data: object, most: int) -> tuple[Items, list[str]]:
+    if isinstance(data, str | os.PathLike):
+        raise InputError(
+            "A trained model is audited on held-out examples, prepared as it takes them. Give "
+            "those as the data: (x, y), a Dataset or a DataLoader."
+        )
+    inputs, labels, notes = read_examples(data, most)
+    if len(labels) < MIN_EXAMPLES:
+        raise InputError(f"The data has {len(labels)} examples. Give {MIN_EXAMPLES} or more.")
+    for column in tree_leaves(inputs):
         if not (finite := column.isfinite().reshape(len(column), -1).all(dim=1)).all():
             raise InputError(
                 f"The data: example {int(finite.byte().argmin())} holds NaN or an infinity. "
                 "Correct or remove it."
             )
-    return replace(given, labels=torch.from_numpy(labels_of("The data", given.labels.numpy())))
+    classes = torch.from_numpy(labels_of("The data", labels.numpy()))
+    return items_of((inputs, classes), "given"), list(notes)
 
 
-def _frozen(given: Any) -> Frozen | None:
+def _credits(credit: Credit, traced: Trace) -> dict[int, Tensor]:
+    states = traced.states
+    with blamed_on("The function `credit`", "It gets the list of states, and the error."):
+        given = credit([state.clone() for state in states], traced.error.to(states[-1]))
+    checked = checked_credits(given, states, "The function `credit`")
+    return {at: each for at, each in enumerate(checked) if each.any()}
+
+
+def _checked_frozen(given: Any) -> Frozen | None:
     """Read as accuracies, True and False would decide `depth-useful` by themselves."""
     if given is None or callable(given):
         return given
@@ -121,20 +208,34 @@ def _frozen(given: Any) -> Frozen | None:
     return float(value)
 
 
-def _twin_arm(frozen: Frozen | None, specimen: Specimen) -> str | float | None:
-    """What `Subject.twin` holds, once `frozen` is seen to serve."""
-    if frozen is None or isinstance(frozen, float | int):
-        return frozen
+def _baseline(
+    frozen: Frozen | None, chain: Chain, few: Inputs, seed: int
+) -> nn.Module | float | None:
+    """A function runs on a resumed folder too: nothing less shows that it still trains alike."""
     if isinstance(frozen, nn.Module):
-        tried_logits(frozen.eval(), specimen.given.fetch(slice(MIN_EXAMPLES))[0])
-    else:
-        fresh_twin(specimen.chain.model, specimen.chain.blocks)
-    return "blocks frozen"
+        checked_logits(frozen, few)
+    elif callable(frozen):
+        torch.manual_seed(derive_seed(seed, "frozen"))
+        return frozen_baseline(chain, frozen)
+    return frozen
 
 
-def _history(extras: Extras) -> tuple[list[Row], int]:
+def _probes(context: _Context) -> dict[str, list[float | None]]:
+    """The credit was taken on shuffled examples, which are from across the set too."""
+    torch.manual_seed(0)
+    parts = [part.read() for part in context.items.spread(8).parts(context.at_once)]
+    traces = [context.chain.trace(*part) for part in parts]
+    seen = {"model": [each for t in traces for each in (t.logits, *t.states, *t.gradients)]}
+    if context.credits:
+        seen["credit"] = list(context.credits.values())
+    if isinstance(context.baseline, nn.Module):
+        seen["frozen baseline"] = [logits_of(context.baseline, inputs) for inputs, _ in parts]
+    return {name: fingerprint(tensors) for name, tensors in seen.items()}
+
+
+def _history(earlier: Result | None, step: int | None) -> tuple[list[Row], int]:
     """The earlier audits' rows, and this audit's step."""
-    earlier, rows = extras.earlier, []
+    rows = []
     if earlier is not None:
         if not isinstance(earlier, Result) or set(earlier.evidence.get("network", ())) != {_NAME}:
             raise InputError(
@@ -143,53 +244,30 @@ def _history(extras: Extras) -> tuple[list[Row], int]:
         kept = earlier.evidence[earlier.evidence["split"] == "history"]
         rows = kept.astype(object).where(kept.notna(), None).to_dict("records")
     last = max((row["step"] for row in rows), default=-1)
-    step = last + 1 if extras.step is None else extras.step
+    step = last + 1 if step is None else step
     if not isinstance(step, Integral) or step <= last:
         raise InputError(f"The step cannot be {step!r}. Give a whole number above {last}.")
     return rows, int(step)
 
 
-def _manifest(jobs: ModelJobs, extras: Extras, config: ModelConfig) -> Manifest:
-    own = jobs.specimen
-    device, dtype = place_of(own.chain.model)
-    what = {"model": _kind(own.chain.model), "blocks": list(own.chain.blocks), "step": jobs.step}
-    used = {"device": str(device), "dtype": dtype_name(dtype), "probe": own.probe}
-    return Manifest(
-        assay="audit",
-        config=what | config.model_dump(mode="json") | config.thresholds | used,
-        hashes={
-            "weights": weights_hash(own.chain.model),
-            "data": tensors_hash(own.given.columns | {"labels": own.given.labels}),
-            "credit": code_hash(extras.credit),
-            "frozen baseline": code_hash(extras.frozen),
-            "earlier audits": digest(jobs.history),
-        },
-        details={"examples": len(own.order), "subjects": [asdict(jobs.subject)]},
-        notes=list(_notes(jobs, extras)),
-    )
-
-
-def _notes(jobs: ModelJobs, extras: Extras) -> Iterator[str]:
-    own, blocks = jobs.specimen, jobs.specimen.chain.blocks
-    if extras.blocks is None:
+def _notes(context: _Context, of_data: list[str], *, found: bool) -> Iterator[str]:
+    blocks, baseline = context.chain.blocks, context.baseline
+    if found:
         yield (
             f"The {len(blocks)} blocks '{blocks[0]}' to '{blocks[-1]}' were found in the model. "
             "`blocks=` names others."
         )
-    if own.chain.branches:
+    if context.chain.branches:
         yield "The model adds each block's output to its input, so the states are those sums."
-    if own.given.cut:
-        yield f"Only {len(own.order):,} of the examples were used. `examples=` sets how many."
-    if own.given.from_start:
-        yield "They are the first of the stream, so shuffle it if it is sorted by class."
-    if extras.frozen is None:
+    yield from of_data
+    if baseline is None:
         yield (
             "depth-useful was left out. `frozen=` adds it: a model that was trained with its "
             "blocks frozen, its accuracy, or a function that trains one."
         )
-    elif not callable(extras.frozen):
-        yield f"depth-useful takes the frozen baseline's accuracy of {extras.frozen:g} as exact."
-    if not own.credits:
+    elif not callable(baseline):
+        yield f"depth-useful takes the frozen baseline's accuracy of {baseline:g} as exact."
+    if not context.credits:
         yield (
             "credit-aligned and each layer's measures were left out. `credit=` adds them: a "
             "function from the states and the error to each state's credit, not all of it zero."

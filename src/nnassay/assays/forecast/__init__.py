@@ -1,91 +1,113 @@
-"""How much loss will this rule cost against backprop, and how good are such forecasts?"""
+"""How much loss will this rule cost against backprop, and how good are such forecasts?
+
+`_claims` has the arms and claims, and `_predictors` the ways to forecast. `_assay` sets a run up,
+and `_measure` makes its rows. `calibration` needs only `_table` and its page, and so no torch.
+"""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
 from nnassay._errors import InputError
+from nnassay._settings import checks_keywords
 from nnassay.assays.forecast._calibration_page import layout
 from nnassay.assays.forecast._claims import BEATS_BASELINE, COSTS_LOSS, calibration_claims
-from nnassay.assays.forecast._config import CalibrationConfig, ForecastConfig
-from nnassay.assays.forecast._examples import batch_of
+from nnassay.assays.forecast._config import GAUSSIAN, CalibrationConfig, ForecastConfig
 from nnassay.assays.forecast._table import evidence_from
-from nnassay.data import table_digest
+from nnassay.data import load_data_set, table_digest
 from nnassay.evidence import Role
 from nnassay.runs import Manifest, Result, Runner
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
-__all__ = ["BEATS_BASELINE", "COSTS_LOSS", "calibration", "forecast", "forecast_with"]
+__all__ = ["BEATS_BASELINE", "COSTS_LOSS", "calibration", "forecast"]
 
 MAX_RUNS = 100_000
 
-Data = str | os.PathLike[str] | tuple[Any, Any]
 
-
+@checks_keywords
 def forecast(
-    data: Data,
+    data: Any,
     model: "nn.Module | Callable[[], nn.Module] | None" = None,
     *,
+    rule: Literal["fa", "dfa"] = "fa",
+    steps: int = 50,
+    observed: int = 10,
+    rate: float | None = None,
+    relative_rate: float | None = None,
+    measure: bool = False,
+    calibration_only: bool = False,
+    inits: int | None = None,
+    draws: int = 4,
+    depths: int | Sequence[int] | None = None,
+    widths: int | Sequence[int] | None = None,
+    activation: str | None = None,
+    bias: bool | None = None,
+    examples: int | None = None,
+    predictors: str | Sequence[str] | None = None,
+    margin: float = 0.0,
+    seed: int = 0,
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype | None" = None,
     out: str | os.PathLike[str] | None = None,
     workers: int = 1,
     progress: bool = True,
-    **settings: Any,
 ) -> Result:
     """Predicts from the first steps how far feedback alignment's loss will lie above backprop's.
 
     Training is full-batch descent on the squared loss. The finding `costs-loss` holds the forecast
     gap for each shape of network, and is invalid if the last step lies past the forecast's horizon.
-    Its interval covers initializations and feedback draws, and not the predictor's own error:
-    `measure=True` trains on to the last step, and adds the findings of `calibration`.
+    Its interval covers initializations and feedback draws, and not the predictor's own error.
 
     Args:
-        data: A pair `(x, y)` of tensors or arrays, with labels or real-valued targets; or what
-            `--data` takes.
+        data: `(x, y)`, a `Dataset` or a `DataLoader`, with labels or real-valued targets; or what
+            `--data` takes; or `gaussian`, the study's 64 examples of pure noise.
         model: A chain of `nn.Linear` layers and elementwise activations, which comes back as it
             was; or a function that makes one, called once for each initialization. By default,
             MLPs are built from `depths`, `widths`, `activation` and `bias`.
+        rule: Feedback alignment, or direct feedback alignment.
+        steps: The step to forecast.
+        observed: How many steps are trained first.
+        rate: The learning rate. By default it follows from `relative_rate`.
+        relative_rate: The rate in units of n / λmax of the first tangent kernel; 0.5 by default.
+        measure: Whether to train on to the last step, and add the findings of `calibration`.
+        calibration_only: Whether to give those findings alone, and none for each shape of network.
+        inits: Initializations of each shape; 5.
+        draws: Of the feedback matrices, for each initialization.
+        depths: Numbers of hidden layers; 2.
+        widths: Their widths; 128.
+        activation: Such as `tanh` or `gelu`; `relu`.
+        bias: Whether layers have biases; no.
+        examples: How many to draw. By default all, or at most 2,000 of a named data set.
+        predictors: Of `fixed`, `velocity`, `retangent` and `lookahead`, which always runs; all.
+        margin: The smallest gap worth the claim.
+        seed: Seeds every random choice.
+        device: By default the model's own, or else a GPU if there is one.
+        dtype: By default the model's own, or else float32.
         out: A folder to write the run to. The same call on it again resumes.
         workers: How many processes share the jobs.
         progress: Whether to show progress on stderr.
-        **settings: `rule`, `steps`, `observed`, `rate`, `relative_rate`, `measure`, `depths`,
-            `widths`, `activation`, `bias`, `inits`, `draws`, `examples`, `predictors`, `margin`,
-            `seed`, `device` and `dtype`, as the manual describes them.
 
     Raises:
         InputError: For data, a model, a setting or a folder that cannot serve.
     """
-    return forecast_with(data, model, settings, out=out, workers=workers, progress=progress)
-
-
-def forecast_with(
-    data: Data,
-    model: "nn.Module | Callable[[], nn.Module] | None",
-    settings: Mapping[str, Any],
-    *,
-    out: str | os.PathLike[str] | None,
-    workers: int,
-    progress: bool = True,
-    per_cell: bool = True,
-) -> Result:
-    """`forecast`, with settings that may come from a file.
-
-    Args:
-        per_cell: Whether each shape of network gets findings, or only the calibration does.
-    """
-    config = ForecastConfig.of(settings)
+    config = ForecastConfig.from_arguments(locals())
     runner = Runner(out, workers, progress)
-    _check_settings(config, model)
-    batch = batch_of(data, config)
+    _check_settings(config, model, calibration_only)
+    if isinstance(data, str | os.PathLike) and (data != GAUSSIAN or Path(data).exists()):
+        data = load_data_set(data, regression=True)
     # Only now does torch load, so that the faults above are reported at once.
     from nnassay.assays.forecast._assay import run_forecast
 
-    return run_forecast(batch, model, config, runner, per_cell=per_cell)
+    return run_forecast(data, model, config, runner, calibration_only)
 
 
+@checks_keywords
 def calibration(
     rows: pd.DataFrame | str | os.PathLike[str],
     *,
@@ -125,10 +147,7 @@ def calibration(
     Raises:
         InputError: The table cannot be read as it is. The message names the row or column.
     """
-    bootstrap = {"bootstrap_samples": bootstrap_samples, "bootstrap_seed": bootstrap_seed}
-    config = CalibrationConfig.of(
-        {"interval": interval, "baseline": baseline, "decimal": decimal, **bootstrap}
-    )
+    config = CalibrationConfig.from_arguments(locals())
     evidence, notes = evidence_from(rows, config)
     manifest = Manifest(
         assay="calibration",
@@ -147,9 +166,11 @@ def calibration(
     return Runner(out).saved(Result(manifest, list(claims), evidence, layout))
 
 
-def _check_settings(config: ForecastConfig, model: object) -> None:
+def _check_settings(config: ForecastConfig, model: object, calibration_only: bool) -> None:
     """Refuses settings that another would overrule."""
     given = config.model_fields_set
+    if calibration_only and not config.measure:
+        raise InputError("A calibration needs the measured gaps. Add measure=True.")
     if config.rate is not None and "relative_rate" in given:
         raise InputError("Both rate and relative_rate are given. Give one of them.")
     if model is not None and (idle := given & {"depths", "widths", "activation", "bias"}):

@@ -1,14 +1,40 @@
-"""What a forecast and a calibration claim."""
+"""The predictors as arms, and what a forecast and a calibration claim."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nnassay.assays.forecast._arms import LOOKAHEAD, TRUTH, cell_name
 from nnassay.assays.forecast._config import ForecastConfig
+from nnassay.evidence import Arm, Role, schema
 from nnassay.verdicts import Agreement, Claim
 
+TRUTH = Arm("empirical_gap", Role.POSITIVE, "Measured")
+FIXED = Arm("fixed_gap", Role.TREATMENT, "Frozen initialization operator")
+VELOCITY = Arm("velocity_gap", Role.TREATMENT, "Linear extrapolation")
+RETANGENT = Arm("retangent_gap", Role.TREATMENT, "Relinearization")
+LOOKAHEAD = Arm("lookahead_gap", Role.TREATMENT, "Look-ahead interpolation")
+BASELINE = Arm("baseline_gap", Role.BASELINE, "The gap at step s")
+
+PREDICTORS = (FIXED, VELOCITY, RETANGENT, LOOKAHEAD)
+TITLES = {arm.name: arm.about for arm in (TRUTH, *PREDICTORS, BASELINE)}
+
+SCHEMA = schema(depth=int, width=int, step=int, note=str)
+
 COSTS_LOSS, BEATS_BASELINE = "costs-loss", "beats-baseline"
+CLAIMS = {
+    COSTS_LOSS: "By the forecast, the rule ends with a higher loss than backprop.",
+    BEATS_BASELINE: "The predictor errs less than the baseline forecast.",
+    "measured-gap": "How far the rule's loss did end above backprop's.",
+    "mae": "Each predictor's mean absolute error.",
+    "relative-mae": "That error, as a share of the mean gap.",
+    "correlation": "The correlation of forecast and measured gaps.",
+    "within-correlation": "That correlation, among networks of one depth and width.",
+}
 _FIGURES = ("mae", "relative-mae", "correlation")
+
+
+def cell_name(depth: int, width: int) -> str:
+    """The stratum of the networks of one shape."""
+    return f"depth {depth}, width {width}"
 
 
 def cell_claims(depth: int, width: int, config: ForecastConfig) -> Iterator[Claim]:

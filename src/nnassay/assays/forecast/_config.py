@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from nnassay._settings import ModelSettings, Settings, Several, Sorted
-from nnassay.assays.forecast._arms import PREDICTORS
 
-_PREDICTORS = tuple(arm.name.removesuffix("_gap") for arm in PREDICTORS)
+GAUSSIAN = "gaussian"
+"""The name of the data that is drawn from the seed."""
+
+_PREDICTORS = ("fixed", "velocity", "retangent", "lookahead")
 ActivationName = Literal["relu", "leaky-relu", "elu", "gelu", "silu", "tanh", "sigmoid", "linear"]
 
 

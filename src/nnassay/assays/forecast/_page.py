@@ -1,4 +1,4 @@
-"""The report of a forecast."""
+"""The report of a forecast: its tables, figure, notes and method, and the call that repeats it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,13 +6,27 @@ from typing import Any
 import pandas as pd
 
 from nnassay.assays.forecast import _calibration_page as calibration
-from nnassay.assays.forecast._arms import LOOKAHEAD, TITLES, TRUTH, VELOCITY
-from nnassay.assays.forecast._wording import MEANINGS, call_of_forecast, method_of_forecast
-from nnassay.report import Curves, Figure, Page, Table, paged
+from nnassay.assays.forecast._claims import CLAIMS, COSTS_LOSS, LOOKAHEAD, TITLES, TRUTH, VELOCITY
+from nnassay.assays.forecast._config import GAUSSIAN, ForecastConfig
+from nnassay.data import BUILT_IN_SETS
+from nnassay.report import (
+    Curves,
+    Figure,
+    Page,
+    Rerun,
+    Table,
+    Yours,
+    counted,
+    listed,
+    paged,
+    python_call,
+    settings_in,
+)
 from nnassay.runs import Manifest
 from nnassay.verdicts import Judgement, estimate_by, matching
 
 _RUN = ["depth", "width", "seed", "draw"]
+_RULES = {"fa": "feedback alignment (FA)", "dfa": "direct feedback alignment (DFA)"}
 
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
@@ -25,9 +39,9 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     ]
     return Page(
         title=f"How much loss will {rule} cost against backprop?",
-        method=method_of_forecast(config, judgement),
-        claims=MEANINGS,
-        rerun=call_of_forecast(config),
+        method=_method(config, judgement),
+        claims=CLAIMS,
+        rerun=_call(config, judgement),
         notes=[*manifest.notes, *_notes(runs, config["steps"])],
         figures=[*(calibration.figures(judgement) if measured else ()), *_curves(evidence, config)],
         tables=[calibration.metrics_table(judgement), *tables] if measured else tables,
@@ -109,3 +123,61 @@ def _notes(runs: pd.DataFrame, steps: int) -> Iterator[str]:
             yield f"{what} in {count} {of}."
     if len(faults := runs["note"].dropna()):
         yield f"A gap is missing in {len(faults)} {of}. In the first, {faults.iloc[0]}."
+
+
+def _method(config: Mapping[str, Any], judgement: Judgement) -> str:
+    rule, steps = config["rule"].upper(), config["steps"]
+    rate = (
+        f"{config['rate']:g}"
+        if config["rate"]
+        else f"{config['relative_rate']:g} n over the largest eigenvalue of the initial tangent "
+        "kernel"
+    )
+    networks = (
+        f"an MLP ({config['model']}) with {counted(config['depths'][0], 'hidden layer')}"
+        if config["model"]
+        else f"MLPs with {config['activation']} activations and {'' if config['bias'] else 'no '}"
+        f"biases, of depth {listed(config['depths'])} (hidden layers) and width "
+        f"{listed(config['widths'])}"
+    )
+    source = f" of {config['data']}" if config["data"] != "the data" else ""
+    method = (
+        f"We trained {networks} by backprop and by {_RULES[config['rule']]}, from "
+        f"{counted(config['inits'], 'initialization')} with "
+        f"{counted(config['draws'], 'feedback draw')}{' each' if config['inits'] > 1 else ''}, for "
+        f"{counted(config['observed'], 'full-batch step')} on the squared loss of "
+        f"n = {config['examples']:,} examples{source}, at a learning rate of {rate}. Each residual "
+        f"was then rolled out to step {steps} under the rule's linearized operator, and the gap is "
+        f"{rule}'s loss minus backprop's."
+    )
+    if any(claim.name == COSTS_LOSS for claim in judgement.claims):
+        method += (
+            f" The claim was that the mean gap, as forecast by look-ahead interpolation, exceeds "
+            f"{config['margin']:g}. "
+            "It was invalid if a run diverged, or unless most runs' horizons reached the last "
+            "step; a horizon ends where a rollout turns upward, or where the look-ahead's "
+            "correction to relinearization is no longer small. The forecast's interval covers the "
+            "spread between runs, and not the predictor's own error."
+        )
+    if config["measure"]:
+        method += (
+            f" After all forecasts were stored, every run was trained to step {steps}. The "
+            f"baseline forecast was that the gap stays as it is at step {config['observed']}. "
+            + calibration.method(judgement, baseline_told=True)
+        )
+    return method
+
+
+def _call(config: Mapping[str, Any], judgement: Judgement) -> Rerun:
+    data = config["data"]
+    if config["model"]:
+        config = {name: each for name, each in config.items() if name not in ("depths", "widths")}
+    return python_call(
+        "forecast",
+        data
+        if data in (*BUILT_IN_SETS, GAUSSIAN)
+        else Yours("data", None if data == "the data" else data),
+        model=Yours("model", config["model"]) if config["model"] else None,
+        calibration_only=all(claim.name != COSTS_LOSS for claim in judgement.claims) or None,
+        **settings_in(config, ForecastConfig),
+    )

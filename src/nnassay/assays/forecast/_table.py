@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nnassay._errors import InputError
-from nnassay.assays.forecast._arms import BASELINE, PREDICTORS, TRUTH, cell_name
+from nnassay.assays.forecast._claims import BASELINE, PREDICTORS, TRUTH, cell_name
 from nnassay.assays.forecast._config import CalibrationConfig
 from nnassay.data import Table, load_table, to_numbers
 from nnassay.evidence import Role, schema
@@ -69,7 +69,7 @@ def _roles(table: Table, baseline: str | None) -> dict[str, Role]:
     known = [arm.name for arm in PREDICTORS if arm.name in names]
     ordered = sorted([*known, *sorted({*names} - {*known})], key=lambda name: name == chosen)
     roles = {name: Role.BASELINE if name == chosen else Role.TREATMENT for name in ordered}
-    return roles | {TRUTH.name: TRUTH.role}
+    return roles | {TRUTH.name: Role(TRUTH.role)}
 
 
 def _whole(table: Table, column: str, config: CalibrationConfig) -> NDArray[np.int64]:

@@ -4,11 +4,18 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from nnassay._errors import InputError
-from nnassay.assays.audit import CLAIMS, audit_each
-from nnassay.runs import Result, Runner
+import nnassay
 
 __all__ = ["CLAIMS", "run"]
+
+CLAIMS = (
+    "stays-finite",
+    "scale-stable",
+    "reference-valid",
+    "no-drift",
+    "depth-useful",
+    "credit-aligned",
+)
 
 _SWEEP = {"penalties": (0, 1e-4, 1e-2)}
 _ON_MLP: dict[str, dict[str, Any]] = {
@@ -37,22 +44,26 @@ _WIDTHS = {
 
 def run(
     size: str, *, out: str | os.PathLike[str], workers: int, settings: dict[str, Any]
-) -> Result:
+) -> nnassay.Result:
     """The setting `data` names the data set, which `full` needs; the rest are the audit's own."""
     own = dict(settings)
     data = own.pop("data", _DATA.get(size))
     if not isinstance(data, str):
-        raise InputError(
+        raise nnassay.InputError(
             "The full study trains on CIFAR-10, which nnassay does not download. Give --config a "
             'file with the line: data = "FOLDER"'
         )
     if "architecture" in own:
-        raise InputError("The study trains all three architectures. For one, use `nnassay audit`.")
-    setups = [(rule, _SIZES[size] | shape | own) for rule, shape in _setups(size)]
-    return audit_each(setups, data, Runner(out, workers))
+        raise nnassay.InputError(
+            "The study trains all three architectures. For one, use `nnassay audit`."
+        )
+    if taken := own.keys() & {"model", "out"}:
+        raise nnassay.InputError(f"There is no setting '{taken.pop()}'. Leave it out.")
+    rules = [(rule, {k: own.get(k, v) for k, v in its.items()}) for rule, its in _rules(size)]
+    return nnassay.audit(rules, data, out=out, workers=workers, **_SIZES[size] | own)
 
 
-def _setups(size: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _rules(size: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for network, width in _WIDTHS[size].items():
         for rule in _ON_MLP if network == "mlp" else _ON_OTHERS:
             sweep = _ON_MLP[rule] if network == "mlp" else {}

@@ -1,20 +1,59 @@
-"""The built-in networks. Each is a stem, blocks that keep their input's shape, and a head.
+"""The networks that assays train: built-in ones, and those from the user's factory.
 
-No layer mixes the examples of a batch, so each example has a gradient of its own.
+A residual network is a stem, blocks that keep their input's shape, and a head. No layer mixes the
+examples of a batch, so each example has a gradient of its own.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
-from torch import Tensor, nn, randn
+import torch
+from torch import Tensor, nn
+
+from nnassay._errors import InputError, blamed_on
+from nnassay.sites import preserved
+from nnassay.training._mlp import Layer, Mlp
 
 _HEADS = 4
 _LAST_WEIGHT_STD = 0.01
 
 Shape = tuple[int, ...]
 
+_ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "leaky-relu": nn.LeakyReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "linear": nn.Identity,
+}
 
-def mlp(shape: Shape, classes: int, depth: int, width: int) -> nn.Sequential:
+
+def built_by(factory: Callable[[], object], seed: int, name: str) -> nn.Module:
+    """What the user's function builds under this seed. Messages call the function `name`."""
+    fix = "Give a function of no arguments that returns an nn.Module."
+    with preserved(), blamed_on(name, fix):
+        torch.manual_seed(seed)
+        built = factory()
+    if not isinstance(built, nn.Module):
+        raise InputError(f"{name} gave {built!r:.40}. {fix}")
+    return built
+
+
+def plain_mlp(sizes: Sequence[int], activation: str, bias: bool, seed: int, like: Tensor) -> Mlp:
+    """Weights have variance 2/fan-in, or 1/fan-in in the last layer. Biases are zero."""
+    generator, layers, depth = torch.Generator().manual_seed(seed), [], len(sizes) - 2
+    for place, (fan_in, fan_out) in enumerate(pairwise(sizes)):
+        weight = torch.randn(fan_out, fan_in, generator=generator, dtype=torch.float64)
+        weight *= ((2 if place < depth else 1) / fan_in) ** 0.5
+        layers.append(Layer(weight.to(like), like.new_zeros(fan_out) if bias else None))
+    return Mlp(layers, [_ACTIVATIONS[activation]()] * depth)
+
+
+def residual_mlp(shape: Shape, classes: int, depth: int, width: int) -> nn.Sequential:
     """Pre-norm blocks of Linear, GELU, Linear."""
     return nn.Sequential(
         nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), width)),
@@ -58,7 +97,7 @@ def resnet(shape: Shape, classes: int, depth: int, width: int) -> nn.Sequential:
 
 
 NETWORKS: dict[str, Callable[[Shape, int, int, int], nn.Sequential]] = {
-    "mlp": mlp,
+    "mlp": residual_mlp,
     "vit": vit,
     "resnet": resnet,
 }
@@ -122,7 +161,7 @@ class _Patches(nn.Module):
 class _Tokens(_Patches):
     def __init__(self, shape: Shape, width: int) -> None:
         super().__init__(shape, width, across=4)
-        self.positions = nn.Parameter(0.02 * randn(math.prod(self.grid), width))
+        self.positions = nn.Parameter(0.02 * torch.randn(math.prod(self.grid), width))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return super().forward(inputs).flatten(2).mT.contiguous() + self.positions

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from nnassay._errors import InputError, first_line
-from nnassay.assays.forecast._mlp import Activation, Layer, Mlp, with_slope
 from nnassay.sites import unwrap
+from nnassay.training._mlp import Activation, Layer, Mlp, with_slope
 
 _ROWS = 8
 _NEEDS = "A forecast needs a chain of nn.Linear layers with elementwise activations between them."
@@ -35,7 +35,9 @@ def read_mlp(given: nn.Module, x: Tensor) -> tuple[Mlp, Tensor]:
     mlp = Mlp([Layer(linear.weight, linear.bias) for linear in linears.values()], between)
     try:
         inputs = before(x.clone())
-        outputs = _tried(mlp, inputs[:_ROWS].flatten(1), [_name(nodes[at]) for at in linears])
+        outputs = _checked_outputs(
+            mlp, inputs[:_ROWS].flatten(1), [_name(nodes[at]) for at in linears]
+        )
         # A model that does not reshape its input is given flat rows.
         _check_outputs(
             outputs, after, root(x[:_ROWS].clone() if inputs.ndim == 2 else x[:_ROWS].flatten(1))
@@ -90,7 +92,7 @@ def _function(root: nn.Module, nodes: Sequence[fx.Node]) -> Activation:
     return fx.GraphModule(root, graph)
 
 
-def _tried(mlp: Mlp, h: Tensor, names: Sequence[str]) -> Tensor:
+def _checked_outputs(mlp: Mlp, h: Tensor, names: Sequence[str]) -> Tensor:
     """The outputs for a few rows, once each activation is seen to have a diagonal Jacobian."""
     for layer, activation, name in zip(mlp.layers, mlp.activations, names, strict=False):
         z = nn.functional.linear(h, *layer)
@@ -105,7 +107,8 @@ def _tried(mlp: Mlp, h: Tensor, names: Sequence[str]) -> Tensor:
 
 def _check_outputs(outputs: Tensor, after: Activation, own: Tensor) -> None:
     """`own` is what the model itself gives."""
-    if not after(outputs.clone()).flatten().equal(outputs.flatten()):
+    final = after(outputs.clone()).flatten()
+    if not final.nan_to_num().equal(outputs.flatten().nan_to_num()):
         raise InputError(
             "The model changes the output of its last layer, and a forecast is of the squared "
             "loss on that output. Remove the final activation."

@@ -1,15 +1,17 @@
 """The two jobs of one initialization: to forecast each feedback draw's gap, and to measure it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
-from nnassay.assays.forecast._arms import (
+from nnassay.assays.forecast._claims import (
     BASELINE,
     LOOKAHEAD,
     PREDICTORS,
@@ -18,13 +20,17 @@ from nnassay.assays.forecast._arms import (
     cell_name,
 )
 from nnassay.assays.forecast._config import ForecastConfig
-from nnassay.assays.forecast._horizon import horizons
-from nnassay.assays.forecast._mlp import Feedback, State, loss
-from nnassay.assays.forecast._networks import Networks
-from nnassay.assays.forecast._operator import top_eigenvalue
-from nnassay.assays.forecast._predictors import PREDICT, Rollout
-from nnassay.assays.forecast._rollout import Losses, Observed
+from nnassay.assays.forecast._predictors import (
+    PREDICT,
+    Losses,
+    Observed,
+    Rollout,
+    horizons,
+    top_eigenvalue,
+)
 from nnassay.evidence import Arm
+from nnassay.runs import Job, Needs, Output
+from nnassay.training import Feedback, Mlp, MlpState, plain_mlp, squared_losses
 
 Row = dict[str, Any]
 
@@ -35,8 +41,44 @@ _CURVE_POINTS = 16
 
 
 @dataclass(frozen=True)
-class Start:
-    """One initialization, which backprop and every feedback draw of the rule start from."""
+class Networks:
+    """The examples as the first layer takes them, and a network for each cell and initialization.
+
+    Attributes:
+        own: The user's networks, one for each initialization. Without them, networks are drawn.
+    """
+
+    config: ForecastConfig
+    x: Tensor
+    y: Tensor
+    own: Sequence[Mlp] = ()
+
+    @property
+    def cells(self) -> list[tuple[int, int]]:
+        return list(product(self.config.depths, self.config.widths))
+
+    def mlp(self, depth: int, width: int, init: int) -> Mlp:
+        if self.own:
+            return self.own[init]
+        config, sizes = self.config, [self.x.shape[1], *[width] * depth, self.y.shape[1]]
+        seed = derive_seed(config.seed, "weights", depth, width, init)
+        return plain_mlp(sizes, config.activation, config.bias, seed, like=self.x)
+
+
+def forecast_job(networks: Networks, job: Job, needs: Needs) -> Output:
+    start = Initialization(networks, **job.params)
+    rate = start.rate()
+    return Output(list(start.forecast(rate)), facts={"rate": rate})
+
+
+def measure_job(networks: Networks, job: Job, needs: Needs) -> Output:
+    start = Initialization(networks, **job.params)
+    return Output(list(start.measure(needs["forecast"].facts["rate"])))
+
+
+@dataclass(frozen=True)
+class Initialization:
+    """The first weights, which backprop and every feedback draw of the rule start from."""
 
     networks: Networks
     depth: int
@@ -82,10 +124,8 @@ class Start:
     def measure(self, rate: float) -> Iterator[Row]:
         """Rows from training to the last step."""
 
-        def trained(start: State) -> Losses:
-            return np.array(
-                [loss(each.residual) for each in start.descent(rate, self._config.steps)]
-            )
+        def trained(start: MlpState) -> Losses:
+            return squared_losses(each.residual for each in start.descent(rate, self._config.steps))
 
         bp = trained(self._bp())
         for draw, start in self._draws():
@@ -100,21 +140,21 @@ class Start:
     def _config(self) -> ForecastConfig:
         return self.networks.config
 
-    def _bp(self) -> State:
+    def _bp(self) -> MlpState:
         networks = self.networks
-        return State(networks.mlp(self.depth, self.width, self.init), networks.x, networks.y)
+        return MlpState(networks.mlp(self.depth, self.width, self.init), networks.x, networks.y)
 
-    def _draws(self) -> Iterator[tuple[int, State]]:
+    def _draws(self) -> Iterator[tuple[int, MlpState]]:
         """Draws are numbered through, since no two initializations share one."""
         config, networks = self._config, self.networks
         mlp = networks.mlp(self.depth, self.width, self.init)
         for draw in range(config.draws):
             seed = derive_seed(config.seed, "feedback", self.depth, self.width, self.init, draw)
-            start = State(mlp, networks.x, networks.y, Feedback.drawn(config.rule, mlp, seed))
+            start = MlpState(mlp, networks.x, networks.y, Feedback.drawn(config.rule, mlp, seed))
             yield self.init * config.draws + draw, start
 
     def _rolled_out(
-        self, start: State, rate: float, arms: list[Arm]
+        self, start: MlpState, rate: float, arms: list[Arm]
     ) -> tuple[Losses, dict[str, Rollout]]:
         seen = Observed(start, rate, self._config.observed, self._config.steps)
         return seen.losses, {arm.name: PREDICT[arm.name](seen) for arm in {*arms, RETANGENT}}
@@ -141,6 +181,8 @@ class Start:
             yield self._row(draw, arm, "curve", gaps[step], step=step)
 
     def _divergence(self, rule: Losses, bp: Losses, rate: float) -> str | None:
+        if not np.isfinite(bp[0]):
+            return "the loss is not finite before any step; check the inputs' scale and the dtype"
         for name, losses in (("backprop", bp), (self._config.rule.upper(), rule)):
             if not (bounded := np.isfinite(losses) & (losses <= _DIVERGED * losses[0])).all():
                 return (

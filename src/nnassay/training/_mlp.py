@@ -1,14 +1,16 @@
 """An MLP as plain tensors, and full-batch descent on L = ‖f - y‖²/2n under any feedback."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from nnassay.training import dfa_feedback, fa_feedback
+from nnassay.training._rules import dfa_feedback, fa_feedback
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -58,7 +60,7 @@ class Feedback:
         return cls([matrix * scale for matrix in drawn], direct=True)
 
 
-class State:
+class MlpState:
     """A network with its pass over the examples, under a rule.
 
     Attributes:
@@ -94,12 +96,12 @@ class State:
             for layer, h, signal in zip(self.mlp.layers, self.inputs, signals, strict=True)
         ]
 
-    def after(self, error: Tensor, rate: float) -> "State":
+    def after(self, error: Tensor, rate: float) -> "MlpState":
         """The state after one update on this error."""
         moved = self.mlp.moved(self.gradient(error), -rate / len(error))
-        return State(moved, self.inputs[0], self.y, self.feedback)
+        return MlpState(moved, self.inputs[0], self.y, self.feedback)
 
-    def descent(self, rate: float, steps: int) -> Iterator["State"]:
+    def descent(self, rate: float, steps: int) -> Iterator["MlpState"]:
         """This state, and the one after each step of training."""
         state = self
         yield state
@@ -108,10 +110,13 @@ class State:
             yield state
 
 
-def loss(residual: Tensor) -> float:
-    """‖r‖²/2n, summed in float32 or better."""
-    flat = residual.flatten().to(torch.promote_types(residual.dtype, torch.float32))
-    return float(flat @ flat) / (2 * len(residual))
+def squared_losses(residuals: Iterable[Tensor]) -> NDArray[np.float64]:
+    """‖r‖²/2n of each residual, summed in float32 or better, and read from the device at once."""
+    sums = []
+    for residual in residuals:
+        flat = residual.flatten().to(torch.promote_types(residual.dtype, torch.float32))
+        sums.append(flat @ flat)
+    return torch.stack(sums).cpu().double().numpy() / (2 * len(residual))
 
 
 def with_slope(activation: Activation, z: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError
+from nnassay._errors import InputError, blamed_on
 from nnassay.models import logits_in, output_of
 from nnassay.sites import Site, edit
 
@@ -98,6 +98,18 @@ def logits_of(model: nn.Module, inputs: Inputs) -> Tensor:
             "shape (examples, classes), with two classes or more."
         )
     return logits.cpu().double()
+
+
+def checked_logits(model: nn.Module, inputs: Inputs) -> Tensor:
+    """`logits_of` for a model that has not yet been seen to run."""
+    fix = "Give them as its forward takes them."
+    with blamed_on(type(model).__name__, fix, when="on the examples"):
+        logits = logits_of(model, inputs)
+    if (logits >= 0).all() and ((logits.sum(dim=1) - 1).abs() < 1e-2).all():
+        raise InputError(
+            f"{type(model).__name__} returns probabilities. Give it without its last softmax."
+        )
+    return logits
 
 
 def losses(logits: Tensor, labels: Tensor) -> Tensor:
