@@ -13,7 +13,16 @@ import subprocess
 import sys
 from importlib import import_module
 
-BENCHMARKS = ("sweep", "peers", "gradients", "audit", "forecast", "reliance", "graft_activations")
+BENCHMARKS = (
+    "busy",
+    "sweep",
+    "peers",
+    "gradients",
+    "audit",
+    "forecast",
+    "reliance",
+    "graft_activations",
+)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, ParamSpec, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from nnassay._errors import InputError
+from nnassay._threads import sharing_cores
 
 _Each = TypeVar("_Each")
 _Arguments = ParamSpec("_Arguments")
@@ -72,14 +73,18 @@ class ModelSettings(Settings):
 
 
 def checks_keywords(function: Callable[_Arguments, _Each]) -> Callable[_Arguments, _Each]:
-    """Makes an unknown keyword an `InputError` that names the nearest one."""
+    """Makes an unknown keyword an `InputError` that names the nearest one.
+
+    Every assay is entered through here, so it is also where the assay starts to share the cores.
+    """
     known = inspect.signature(function).parameters
 
     @functools.wraps(function)
     def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Each:
         if unknown := [name for name in kwargs if name not in known]:
             raise _no_such_setting(unknown[0], known)
-        return function(*args, **kwargs)
+        with sharing_cores():
+            return function(*args, **kwargs)
 
     return checked
 

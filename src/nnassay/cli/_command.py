@@ -16,6 +16,7 @@ from typer import Exit, Option
 from typer.core import TyperCommand
 
 from nnassay._errors import InputError, RunError, first_line
+from nnassay._threads import sharing_cores
 from nnassay.cli._options import PLACEMENT, placement_from, settings_from
 
 BAD_INPUT, STOPPED, FAILED, INTERRUPTED, PIPE_CLOSED = 2, 3, 4, 130, 141
@@ -31,7 +32,7 @@ class AssayCommand(TyperCommand):
     """A command that its run records, and that exits with 1 for an unsupported claim alone."""
 
     def invoke(self, ctx: Any) -> Any:
-        with _exit_status(), self._recording(ctx):
+        with _exit_status(), sharing_cores(), self._recording(ctx):
             # A shell leaves the ~ of --out=~/run, and one in quotes, as it is.
             for each in self.params:
                 if each.metavar != "TEXT" and each.name in ctx.params:

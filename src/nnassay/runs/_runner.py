@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from nnassay._errors import InputError
+from nnassay._threads import sharing_cores
 from nnassay.runs._folder import RunFolder
 from nnassay.runs._job import Job, Measure, Needs, Output, Stage
 from nnassay.runs._manifest import Manifest, determinism_flags
@@ -64,7 +65,7 @@ class Runner:
         if shared := [key for key, n in Counter(job.key for job in jobs).items() if n > 1]:
             raise InputError(f"Two jobs have the key '{shared[0]}', and so would share one file.")
         manifest = _with_flags(manifest)
-        with ExitStack() as stack:
+        with sharing_cores(), ExitStack() as stack:
             path = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
             folder = RunFolder(path)
             stack.enter_context(folder.opened(manifest))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, wraps
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -74,7 +74,7 @@ def token_reader(chain: list[nn.Module], model: nn.Module) -> nn.Module:
         if found := [each for each in chain if isinstance(each, kinds)]:
             return found[-1]
     for module in reversed(chain):
-        names = _parameters(type(module))
+        names = _parameters(module)
         if _is_transformers(module) or {"input_ids", "attention_mask"} <= set(names):
             return module
     return model
@@ -139,7 +139,7 @@ class Follower:
         self.tokens = None
 
     def _begin(self, reader: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = _parameters(type(reader))
+        names = _parameters(reader)
         given = dict(zip(names, args, strict=False)) | kwargs
         if len(args) == 1 and isinstance(args[0], Mapping):
             given |= args[0]
@@ -290,7 +290,7 @@ def _fitted(mask: Flags | None, batch: int, length: int) -> Flags:
     return whole
 
 
-def _is_sequences(held: Any) -> bool:
+def _is_sequences(held: Any) -> TypeGuard[Tensor]:
     return isinstance(held, Tensor) and held.ndim > 1
 
 
@@ -298,9 +298,13 @@ def _is_transformers(module: nn.Module) -> bool:
     return hasattr(type(module), "main_input_name")
 
 
+def _parameters(module: nn.Module) -> tuple[str, ...]:
+    return _names_after_self(type(module).forward)
+
+
 @lru_cache(256)
-def _parameters(kind: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+def _names_after_self(method: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(method).parameters)[1:]
 
 
 @contextmanager

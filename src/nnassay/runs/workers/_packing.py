@@ -9,6 +9,7 @@ from typing import Any
 import cloudpickle
 
 from nnassay._errors import InputError, first_line
+from nnassay._threads import sharing_cores
 
 
 class WorkerTraceback(Exception):
@@ -39,7 +40,8 @@ def unpack(packed: bytes) -> Any:
 def attempt(work: Callable[[], Any]) -> bytes:
     """In a worker: what the work returns or raises, packed for `outcome`."""
     try:
-        return pickle.dumps((work(), [], ""))
+        with sharing_cores():
+            return pickle.dumps((work(), [], ""))
     except (Exception, SystemExit) as error:
         chain: list[BaseException] = [error]
         while (cause := chain[-1].__cause__) is not None and cause not in chain:
