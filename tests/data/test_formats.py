@@ -116,7 +116,7 @@ def test_a_sheets_dates_are_words_and_its_errors_are_not(tmp_path):
 @pytest.mark.parametrize("rows", [11, 300])
 def test_rows_past_the_limit_are_refused(tmp_path, monkeypatch, form, rows):
     monkeypatch.setattr("nnassay.data._table.MAX_ROWS", 10)
-    monkeypatch.setattr("nnassay.data._task_files.MAX_ITEMS", 10)
+    monkeypatch.setattr("nnassay.data._task_records.MAX_ITEMS", 10)
     path = saved(tmp_path, pd.DataFrame({"input": ["a"] * rows, "output": "b"}), form)
     if rows == 300:  # far past the limit, no text is decoded
         monkeypatch.delattr("nnassay.data._files._decoded")

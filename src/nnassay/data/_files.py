@@ -23,7 +23,8 @@ import pandas as pd
 import pyarrow as pa
 
 from nnassay._errors import InputError, first_line
-from nnassay.data._grids import HEAD_ROWS, Grid, text_grids
+from nnassay.data._delimited import text_grids
+from nnassay.data._grids import HEAD_ROWS, Grid
 from nnassay.data._json import Json, has_longer_list
 
 MAX_BYTES = 500 * 2**20

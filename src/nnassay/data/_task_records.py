@@ -1,12 +1,19 @@
-"""Finds a task's records in a grid, whose header may be missing, or may be a pair of words."""
+"""Finds a task's records in a file or a container, where a header may also be a pair of words."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
+from operator import length_hint
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
+
 from nnassay._errors import InputError
+from nnassay.data._delimited import lines_of
 from nnassay.data._fields import KNOWN_NAMES, SHARED_ROLES, Fields
+from nnassay.data._files import Limit, open_rows, unpacked_name
 from nnassay.data._grids import (
     Grid,
     Header,
@@ -14,14 +21,26 @@ from nnassay.data._grids import (
     column_key,
     filled,
     find_header,
-    lines_of,
     several_tables,
     widest_header,
 )
-from nnassay.data._json import Entry, listed
+from nnassay.data._json import (
+    Entry,
+    Json,
+    Written,
+    is_chat,
+    is_record,
+    listed,
+    records_in,
+    under_header,
+)
 from nnassay.data._kinds import Item, Text
+from nnassay.data._table import with_index_as_columns
 
+MAX_ITEMS = 1_000_000
 PAIR = ("input", "output")
+
+_MOST_FIELDS_OF_A_LONE_RECORD = 8
 _MOST_TITLES_LIKE_DATA = 3
 _NOT_AN_ANSWER = {"", "id", "idx", "index", "meta", "url", *SHARED_ROLES}
 # A first row of two such words is taken for a header. The result says so either way.
@@ -42,12 +61,126 @@ class Found(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def in_grids(grids: Sequence[Grid], source: str, roles: Fields, is_txt: bool) -> Found:
+def check_count(count: int, source: str) -> None:
+    if count > MAX_ITEMS:
+        raise Limit(MAX_ITEMS, "items").error(source)
+
+
+def in_file(path: Path, roles: Fields) -> Found:
+    held, source = open_rows(path, Limit(MAX_ITEMS, "items"), of_words=True), str(path)
+    if isinstance(held, list):
+        return _in_grids(held, source, roles, unpacked_name(path).suffix.casefold() == ".txt")
+    if not isinstance(held, Json):
+        return _in_frame(held, source, roles, by_position=False)
+    values = held.values(Written.of)
+    whole = values[0][1]
+    is_one_line = held.by_lines and (
+        len(whole) <= _MOST_FIELDS_OF_A_LONE_RECORD or roles.fits(whole)
+        if isinstance(whole, Mapping)
+        else not isinstance(whole, list) or all(isinstance(cell, str) for cell in whole)
+    )
+    found = (
+        Found(source, "line", values)
+        if values[1:] or is_one_line
+        else in_python(whole, source, roles)
+    )
+    first = found.entries[0][1] if found.entries else None
+    if isinstance(first, list) and all(isinstance(c, str) for c in first) and roles.fits(first):
+        records = under_header([entry for _, entry in found.entries], source)
+        entries = [(n, record) for (n, _), record in zip(found.entries[1:], records, strict=True)]
+        return found._replace(entries=entries, notes=[_header_note(source, first)])
+    return found
+
+
+def in_python(held: Any, source: str, roles: Fields) -> Found:
+    if isinstance(held, pd.DataFrame):
+        return _in_frame(held, source, roles, by_position=True)
+    held = held.tolist() if isinstance(held, np.ndarray) else held
+    if isinstance(held, Mapping):
+        held = _in_mapping(held, source, roles)
+    elif isinstance(held, str | bytes) or not isinstance(held, Iterable):
+        raise InputError(f"{source} holds no items. Give a list of pairs or of records.")
+    check_count(length_hint(held), source)
+    entries = list(enumerate(islice(held, MAX_ITEMS + 1), 1))
+    if len(entries) <= MAX_ITEMS and is_chat(turns := [entry for _, entry in entries]):
+        return Found(source, "entry", [(1, turns)])
+    return Found(source, "entry", entries)
+
+
+def _in_mapping(held: Mapping[Any, Any], source: str, roles: Fields) -> Iterable[Any]:
+    """A mapping is a table, one record, or the pairs themselves."""
+    held = {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in held.items()}
+    values = list(held.values())
+    if values and all(hasattr(value, "column_names") for value in values):
+        raise InputError(
+            f"{source} has the splits {listed(held)}. Give one, as in data[{next(iter(held))!r}]."
+        )
+    # Facts about a list of records may have the names of fields themselves.
+    lists = {
+        key: rows
+        for key, rows in held.items()
+        if isinstance(rows, list) and rows and is_record(rows[0]) and roles.fits(rows[0])
+        if column_key(key) not in KNOWN_NAMES
+    }
+    if lists and (records := records_in(lists, source, roles.fits)):
+        return records
+    few = len(held) <= _MOST_FIELDS_OF_A_LONE_RECORD
+    if few and roles.fits(held) and all(isinstance(v, Mapping) and "response" in v for v in values):
+        return [held]
+    if few or not all(map(_is_answer, values)):
+        if (records := records_in(held, source, roles.fits)) is not None:
+            return records
+        # The antonyms "input" and "output" name each other, and are no record.
+        if roles.fits(held):
+            antonyms = any(isinstance(value, str) and value in held for value in values)
+            return held.items() if antonyms else [held]
+    lengths = {len(value) if isinstance(value, list | tuple) else 0 for value in values}
+    words = [key for key in map(column_key, held) if len(key) > 1]
+    headings = sum(_is_heading(key) or key in KNOWN_NAMES for key in words)
+    like_columns = len(lengths) == 1 and min(lengths) > min(len(held), 2 if few else len(held))
+    like_fields = few and len(held) > 1 and 2 * headings > len(held)
+    if not all(map(_is_answer, values)) or like_fields or (like_columns and len(held) > 1):
+        inner = next((v for v in values if isinstance(v, Mapping)), {}) if not few else held
+        if inner:
+            error = roles.unclear(inner, source)
+            raise InputError(f"{error} If those are inputs, give a list of [input, output] pairs.")
+    return held.items()
+
+
+def _is_answer(value: Any) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return not any(isinstance(part, Mapping | list | tuple) for part in parts)
+
+
+def _in_frame(frame: pd.DataFrame, source: str, roles: Fields, *, by_position: bool) -> Found:
+    """A record for each row.
+
+    Args:
+        by_position: Whether two columns of any names are the input and the output.
+    """
+    check_count(len(frame), source)
+    notes = []
+    whole = with_index_as_columns(frame)
+    if _names_fields(list(whole.columns), roles) or frame.shape[1] != 2 or not by_position:
+        frame = whole
+    elif roles.fits(PAIR):
+        names = _pair_names(list(frame.columns))
+        notes = [f"The columns {listed(frame.columns)} were read as the {' and '.join(names)}."]
+        frame = frame.set_axis(names, axis=1)
+    _check_distinct(list(frame.columns), source, roles)
+    rows = zip(*(frame.iloc[:, i].tolist() for i in range(frame.shape[1])), strict=True)
+    names = list(frame.columns)
+    numbers = frame.index if by_position else range(1, len(frame) + 1)
+    records = [dict(zip(names, row, strict=True)) for row in rows]
+    return Found(source, "row", list(zip(numbers, records, strict=False)), notes)
+
+
+def _in_grids(grids: Sequence[Grid], source: str, roles: Fields, is_txt: bool) -> Found:
     def is_header(row: Header, of_texts: bool) -> bool:
         layout = roles.layout(row.names)
         if layout is None or (layout.kind is Text) != of_texts:
             return False
-        return names_fields(row.names, roles) and _starts_the_table(row, roles)
+        return _names_fields(row.names, roles) and _starts_the_table(row, roles)
 
     by_lines = is_txt and roles.given.get("text") in ("text", "line")
     header = None if by_lines else find_header(grids, lambda row: is_header(row, False))
@@ -69,7 +202,7 @@ def in_grids(grids: Sequence[Grid], source: str, roles: Fields, is_txt: bool) ->
     raise InputError(f"{error} If the table has no header, add one.")
 
 
-def names_fields(names: Sequence[Any], roles: Fields) -> bool:
+def _names_fields(names: Sequence[Any], roles: Fields) -> bool:
     """Whether names make a kind of item. Two columns, `text` and some other, are pairs."""
     layout = roles.layout(names)
     if layout is None or layout.kind is not Text or roles.given or filled(names) != 2:
@@ -108,7 +241,7 @@ def _is_title(row: Row, below: Header) -> bool:
 
 def _under(header: Header, roles: Fields) -> Found:
     grid, names = header.grid, header.names
-    check_distinct(names, grid.source, roles)
+    _check_distinct(names, grid.source, roles)
     layout = roles.checked_layout(names, grid.source, "column")
     named = [(position, name) for position, name in enumerate(names) if name]
     keys = [column_key(name) for _, name in named]
@@ -124,18 +257,18 @@ def _under(header: Header, roles: Fields) -> Found:
             notes.append(f"{grid.place(number)} repeats the header, and was read as a pair.")
         entries.append((number, record))
     if len(keys) == 2 and keys != [*PAIR] and not roles.given:
-        notes.append(header_note(grid.source, [name for _, name in named]))
+        notes.append(_header_note(grid.source, [name for _, name in named]))
     return Found(grid.source, grid.unit, entries, [*header.notes, *notes[:5]])
 
 
-def check_distinct(names: Collection[Any], source: str, roles: Fields) -> None:
+def _check_distinct(names: Collection[Any], source: str, roles: Fields) -> None:
     layout, counts = roles.layout(names), Counter(map(column_key, names))
     for key in sorted(layout.used) if layout else ():
         if counts[key] > 1:
             raise InputError(f"{source} has two columns named '{key}'. Rename or remove one.")
 
 
-def header_note(source: str, names: Sequence[Any], taken_as: str = "the header") -> str:
+def _header_note(source: str, names: Sequence[Any], taken_as: str = "the header") -> str:
     return f"{Path(source).name}: the row ({listed(names)}) was read as {taken_as}."
 
 
@@ -171,8 +304,8 @@ def _two_columns(grids: Sequence[Grid], source: str, is_txt: bool) -> Found | No
                 "holds the separator."
             )
     pairs = [(number, [cells[at] for at in columns]) for number, cells in rows]
-    names = pair_names(pairs[0][1]) if headed else PAIR
-    note = header_note(source, pairs[0][1], "the header" if headed else "a pair")
+    names = _pair_names(pairs[0][1]) if headed else PAIR
+    note = _header_note(source, pairs[0][1], "the header" if headed else "a pair")
     notes = [f"{note} Name the columns input and output to be sure.", *grid.notes]
     if start:
         notes.append(
@@ -199,7 +332,7 @@ def _filled_at(cells: Sequence[Any]) -> list[int]:
     return [position for position, cell in enumerate(cells) if cell != ""]
 
 
-def pair_names(header: Sequence[Any]) -> list[str]:
+def _pair_names(header: Sequence[Any]) -> list[str]:
     swapped = column_key(header[0]) == "output" or column_key(header[1]) == "input"
     return [*reversed(PAIR)] if swapped else [*PAIR]
 
@@ -209,9 +342,9 @@ def _is_header(cells: Sequence[Any]) -> bool:
     keys = set(map(column_key, names))
     # Together, below other rows, these two are antonyms; as a header they were found by name.
     named = len(keys & {*PAIR, "text"}) == 1
-    return keys != {*PAIR} and (named or all(map(is_heading, names)))
+    return keys != {*PAIR} and (named or all(map(_is_heading, names)))
 
 
-def is_heading(cell: Any) -> bool:
+def _is_heading(cell: Any) -> bool:
     words = column_key(cell).replace("_", " ").split()
     return bool(words) and _HEADINGS.issuperset(words)
