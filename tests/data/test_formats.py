@@ -84,6 +84,31 @@ def test_blanks_are_nan_on_request_and_words_never_are():
         to_numbers(table, "w", blanks=True)
 
 
+def test_other_columns_show_whether_a_mark_groups_thousands(tmp_path):
+    def widths(*others):
+        lines = [f"{width}\t{other}" for width, other in zip(("1.024", "512"), others, strict=True)]
+        (tmp_path / "t.tsv").write_text("\n".join(["width\tother", *lines]))
+        return to_numbers(read_table(tmp_path / "t.tsv", ("width", "other")), "width").tolist()
+
+    assert widths("0,5", "1.200,5") == [1024, 512]
+    assert widths("0.5", "2") == widths("1,5", "a label") == [1.024, 512]
+    with pytest.raises(InputError, match=r"line 2: '1.024' is ambiguous"):
+        widths("0,5", "NA")
+
+
+@pytest.mark.parametrize("cell", [1j, f"1e{'9' * 5000}%"], ids=["complex", "long exponent"])
+def test_what_only_looks_like_a_number_is_refused(cell):
+    with pytest.raises(InputError, match="not a finite number"):
+        to_numbers(load_table({"v": [cell]}, "v", ()), "v")
+
+
+def test_joined_files_and_bold_cells(tmp_path):
+    (tmp_path / "t.csv").write_bytes("\ufeffv\r\n1\r\n\ufeffv\r\n2\r\n".encode())
+    (tmp_path / "t.md").write_text("| v |\n|---|\n| 1 |\n| **2** |\n")
+    for path in tmp_path.iterdir():
+        assert to_numbers(read_table(path, "v"), "v").tolist() == [1, 2]
+
+
 def workbook(path, **sheets):
     book = openpyxl.Workbook()
     for title, rows in sheets.items():
@@ -105,10 +130,10 @@ def test_a_workbook_has_true_numbers_and_several_sheets(tmp_path):
 
 
 def test_a_sheets_dates_are_words_and_its_errors_are_not(tmp_path):
-    rows = [["input", "output"], [3, datetime.date(2020, 1, 2)]]
+    rows = [["input", "output"], [3, datetime.date(2020, 1, 2)], ["a_x000D_\nb", "c"]]
     path = workbook(tmp_path / "t.xlsx", words=rows)
-    assert load_task(path).items == load_task([("3", "2020-01-02")]).items
-    with pytest.raises(InputError, match="row 3: the output is empty"):
+    assert load_task(path).items == load_task([("3", "2020-01-02"), ("a\nb", "c")]).items
+    with pytest.raises(InputError, match="row 4: the output is empty"):
         load_task(workbook(path, words=[*rows, ["a", "#N/A"]]))
 
 
@@ -124,6 +149,17 @@ def test_rows_past_the_limit_are_refused(tmp_path, monkeypatch, form, rows):
         read_table(path, ("input", "output"))
     with pytest.raises(InputError, match="more than 10 items"):
         load_task(path)
+
+
+def test_json_is_counted_by_its_records_however_it_is_indented(tmp_path, monkeypatch):
+    monkeypatch.setattr("nnassay.data._task_records.MAX_ITEMS", 10)
+    records = [{"input": str(n), "output": "b"} for n in range(12)]
+    (tmp_path / "t.json").write_text(json.dumps(records[:10], indent=0))
+    assert len(load_task(tmp_path / "t.json").items) == 10
+    (tmp_path / "t.jsonl").write_text("".join(f"  {json.dumps(each)}\n" for each in records))
+    monkeypatch.delattr("nnassay.data._files._decoded")
+    with pytest.raises(InputError, match="more than 10 items"):
+        load_task(tmp_path / "t.jsonl")
 
 
 def test_a_small_file_that_unpacks_past_the_limit_is_never_held(tmp_path, monkeypatch):

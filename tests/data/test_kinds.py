@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import pandas as pd
 import pytest
@@ -47,6 +48,10 @@ FORMS = [
     ({"prompt": "Q", "classes": "['no' 'yes']", "answer_index": "1"}, CHOICE),
     ({"prompt": "Q", "classes": "[' a', ' b']", "answer_index": 0}, Choice("Q", (" a", " b"), 0)),
     ({"question": "Q", "A": "no", "B": "yes", "C": None, "answer": "B"}, CHOICE),
+    ({"question": "Q", "option_b": "yes", "option_a": "no", "answer": "B"}, CHOICE),
+    ({"question": "Q", "choice1": "no", "choice2": "yes", "label": 1}, CHOICE),
+    ({"question": "Q", "answer": "yes", "answer1": "aye", "answer2": "yep"}, PAIR),
+    ({"input": "Q", "output": "yes", "classes": "short"}, PAIR),
     ({"input": "Q", "target_scores": {"no": 0, "yes": 1}}, CHOICE),
     (
         {"question": "Q", "choices": {"text": ["no", "yes"], "label": [*"12"]}, "answerKey": "2"},
@@ -57,6 +62,8 @@ FORMS = [
     ({"question": "Q", "choices": ["no", "yes"], "answer": "Yes"}, CHOICE),
     ({"messages": TURNS}, CHAT),
     ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "yes"}]}, CHAT),
+    ({"prompt": TURNS[:1], "completion": TURNS[1:]}, CHAT),
+    ({"prompt": TURNS[:1], "answer": "yes"}, CHAT),
     ({"prompt": "Q", "chosen": "yes", "rejected": "no"}, CONTRAST),
     ({"chosen": TURNS, "rejected": REFUSAL}, CONTRAST),
     (
@@ -94,6 +101,8 @@ def test_each_form_gives_its_item(tmp_path, record, item):
         ({"question": "Q", "prompt": "P", "answer": "a"}, "each could be the input"),
         ({"question": "Q", "choices": ["a", "b"], "answer": 2}, "entry 1: .*'2' is not"),
         ({"question": "Q", "choices": ["1", "0"], "answer": "0"}, "answer_index or answer_text"),
+        ({"question": "Q", "choices": [1, 0], "answer": 0}, "answer_index or answer_text"),
+        ({"question": "Q", "answer": {"value": "a", "aliases": []}}, "'aliases'.*NAME.value"),
         ({"question": "Q", "choices": ["B", "A"], "answer": "A"}, "letter or text"),
         ({"question": "Q", "choices": "a or b", "answer": 0}, "not a list"),
         ({"input": "Q", "output": "a", "wrong": "a"}, "also a right one"),
@@ -121,6 +130,31 @@ def test_the_whole_file_shows_how_answers_are_given():
     assert answers((["1", "0"], "0"), (["7", "8"], "8")) == [1, 1]
     assert answers((["1", "0"], "0"), (["7", "8"], "1")) == [0, 1]
     assert answers(*[(["a", "b"], 1), (["a", "b"], 2)] * 5) == [0, 1] * 5
+
+
+def test_numbered_fields_are_choices_in_the_order_of_their_numbers():
+    rows = [
+        {"sentence": f"S{n}", "answer": str(n)} | {f"option{k}": f"o{k}" for k in range(11, 0, -1)}
+        for n in range(1, 12)
+    ]
+    for item in load_task(rows).items:
+        assert item.choices[item.answer] == f"o{item.prompt[1:]}"
+
+
+def test_a_field_that_is_alike_on_every_row_is_not_taken_for_the_input():
+    rows = [
+        {"premise": f"P{n}", "question": "cause", "choice1": "a", "choice2": "b", "label": n % 2}
+        for n in range(10)
+    ]
+    with pytest.raises(InputError, match=r"'question' has only 1 .*'premise'.*--field input"):
+        load_task(rows)
+    assert len(load_task(rows, {"input": "{premise} {question}"}).items) == 10
+
+
+def test_an_invisible_character_is_kept_and_named():
+    task = load_task([("a", "b"), ("c", "New\xa0York"), ("d\u200b", "e")])
+    assert task.items[1].outputs == ("New\xa0York",)
+    assert re.search("2 item.*U.00A0, in The task, entry 2", task.notes[0])
 
 
 FACT = {"Base prompt": "Lyon is in", "true": " France", "new": " Peru", "meta": {"ids": [4, 5]}}
@@ -183,6 +217,16 @@ def test_a_dataset_is_its_rows_and_its_splits_are_named():
     assert load_task(Dataset()).items == (PAIR,)
     with pytest.raises(InputError, match=r"splits 'train', 'test'.*data\['train'\]"):
         load_task({"train": Dataset(), "test": Dataset()})
+
+
+@pytest.mark.peer
+def test_a_real_dataset_gives_its_rows_in_any_format():
+    datasets = pytest.importorskip("datasets")
+    for record, item in FORMS:
+        data = datasets.Dataset.from_list([record])
+        formats = [data.with_format(form) for form in (None, "numpy", "pandas", "torch")]
+        for source in (*formats, data.to_iterable_dataset()):
+            assert load_task(source).items == (item,), record
 
 
 def test_names_are_unique_and_order_changes_nothing():

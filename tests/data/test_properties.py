@@ -95,7 +95,7 @@ def longest(value):
     )
 )
 def test_the_quick_count_of_json_finds_the_longest_list(value):
-    held = json.dumps({"rows": [value, [[]]] * 3}).encode()
+    held = json.dumps({"rows": [value, [[]]] * 3}, indent=0).encode()
     most = max(6, longest(value))
     assert not _json.has_longer_list(held, most)
     assert _json.has_longer_list(held, 5)

@@ -8,7 +8,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from nnassay import InputError
 from nnassay.data import data_set_of, load_data_set
@@ -150,6 +150,26 @@ def test_every_lossless_format_gives_its_pixels(tmp_path, suffix):
         (tmp_path / name).mkdir()
         Image.fromarray(image).save(tmp_path / name / f"0.{suffix}", lossless=True)
     assert (load_data_set(tmp_path).train.x == X[:2, :1]).all()
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+def test_an_image_is_turned_as_its_tag_says(tmp_path, suffix):
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6
+    for name, image in zip(("cat", "dog"), X[:2, 0], strict=True):
+        (tmp_path / name).mkdir()
+        Image.fromarray(image).save(tmp_path / name / f"0.{suffix}", exif=tags, lossless=True)
+    assert (load_data_set(tmp_path).train.x == np.rot90(X[:2, :1], -1, axes=(2, 3))).all()
+
+
+def test_images_that_all_read_alike_are_named(tmp_path):
+    """A plain BMP has a fourth byte to a pixel, and no transparency."""
+    for name, opacity in zip(("cat", "dog"), X[:2, 0], strict=True):
+        (tmp_path / name).mkdir()
+        ink = Image.new("RGBA", (5, 6))
+        ink.putalpha(Image.fromarray(opacity))
+        ink.save(tmp_path / name / "0.bmp")
+    assert "the same picture" in load_data_set(tmp_path).notes[0]
 
 
 def test_a_late_colour_image_is_past_the_limit_before_any_is_decoded(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import io
 import json
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -71,6 +72,9 @@ SAVED = {
     "metadata.csv": "Author:,me\n" + delimited(NAMED),
     "bare with a long title.csv": "Synonyms, second try\n\n" + delimited(PAIRS),
     "questions.csv": delimited([("Answer", "Question"), *(pair[::-1] for pair in PAIRS)]),
+    "target first.csv": delimited([("target", "source"), *(pair[::-1] for pair in PAIRS)]),
+    "joined.jsonl": "".join(f"\ufeff{json.dumps(each)}\n" for each in OBJECTS),
+    "code.md": "|input|output|\n|-|-|\n" + "".join(f"|`{x}`|**{y}**|\n" for x, y in PAIRS),
     "labels.csv": delimited([("text", "label"), *PAIRS]),
     "table.md": "# Words\n\n| **Input** | Output |\n|:--|--:|\n" + PIPED + "\nThe end.",
     "unnamed.md": "| Left | Right |\n|---|---|\n" + PIPED,
@@ -114,6 +118,13 @@ def test_a_pair_near_the_top_that_reads_like_a_header_is_a_pair(tmp_path, above,
     assert read(tmp_path, "t.csv", delimited(pairs)).items == load_task(pairs).items
 
 
+@pytest.mark.parametrize("odd", [("output", "input"), ("positive", "negative"), ("text", "texts")])
+def test_json_pairs_whose_words_are_names_of_fields(tmp_path, odd):
+    pairs = [odd, ("hot", "cold"), ("up", "down")]
+    for held in (pairs, dict(pairs)):
+        assert read(tmp_path, "t.json", json.dumps(held)).items == load_task(pairs).items
+
+
 @pytest.mark.parametrize(
     ("name", "text", "pairs"),
     [
@@ -150,6 +161,12 @@ def test_a_task_of_plain_pairs_hashes_as_its_pairs_alone():
 @pytest.mark.parametrize("columns", [["Input", "Output"], ["word", "synonym"]])
 def test_a_frame_is_a_task(columns):
     assert load_task(pd.DataFrame(PAIRS, columns=columns)).items == load_task(PAIRS).items
+
+
+def test_other_containers_are_tasks():
+    frame = pd.DataFrame(OBJECTS)
+    for held in (dict(frame), frame.set_index("input")["output"], pa.table(frame)):
+        assert load_task(held).items == load_task(PAIRS).items
 
 
 WORDS = st.text("ab ,;\t\"'é0", min_size=1).map(str.strip).filter(bool)
@@ -199,6 +216,10 @@ def test_any_words_survive_any_separator(tmp_path_factory, pairs, separator):
         ("t.csv", "classes,answer_index\n[1],0\n", "no column 'input'"),
         ("t.md", "|input|output|\n|-|-|\n|a|b|c\n", "line 3 has 3 cells"),
         ("t.csv", "input,output\na\0,b\n", "line 2 has a NUL"),
+        ("t.json", '{"question": "a", "answer": "b", "cat": "c"}', "one record .* or 3 pairs"),
+        ("t.json", '[["a", "b"],]', "line 1 is not valid JSON.*no comma before"),
+        ("t.csv", "PK\x03\x04", "is a workbook or is compressed"),
+        ("t.csv", '"input","output"\n"1","a","b"\n', "line 2 has 3 cells.*row.names"),
         ("t.xls", "x", "not read"),
         ("t.json", "3", "holds no items"),
     ],

@@ -19,6 +19,7 @@ _LINE = re.compile(r".*\n|.+")
 _FILLED_LINE = re.compile(r"\S.*")
 _RULE = re.compile(r"(?=.*\|) *+\|?(?: *+:?-++:? *+(?:\||$))++\s*")
 _PIPE = re.compile(r"(?<!\\)\|")
+_MARKED = re.compile(r"(\*\*|`)([^*`]+)\1")
 _QUOTED = r' *+"((?:[^"{banned}]++|"")*+)" *+'
 
 
@@ -153,4 +154,5 @@ def _markdown_tables(text: str, source: str) -> list[Grid]:
 
 def _markdown_cells(line: str) -> list[str]:
     cells = _PIPE.split(line.strip().removeprefix("|"))
-    return [cell.strip().replace(r"\|", "|") for cell in (cells if cells[-1] else cells[:-1])]
+    texts = [cell.strip().replace(r"\|", "|") for cell in (cells if cells[-1] else cells[:-1])]
+    return [marked[2].strip() if (marked := _MARKED.fullmatch(text)) else text for text in texts]

@@ -1,5 +1,6 @@
 """Which field of a task's records plays which role, and so what kind of item they are."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -44,6 +45,7 @@ _KINDS: dict[type[TaskItem], tuple[tuple[str, ...], tuple[str, ...]]] = {
     Item: (("input", "output"), ("wrong",)),
     Text: (("text",), ()),
 }
+_NUMBERED_CHOICE = re.compile(r"(option|choice|ending|sol|answer|op)_?(\d{1,2}|[a-j])")
 KNOWN_NAMES = frozenset(" ".join(rank for ranks in _NAMES.values() for rank in ranks).split())
 
 
@@ -129,6 +131,9 @@ class Fields:
                 "or text."
             )
 
+    def without(self, role: str) -> "Fields":
+        return Fields({**self.given, role: ""})
+
     def fits(self, names: Collection[Any]) -> bool:
         return self.layout(names) is not None
 
@@ -204,8 +209,8 @@ class Fields:
         if "subject" in free and "input" not in found and "object" in keys:
             found["input"] = Source.named("subject")
         spare = free - {path[0] for source in sources.values() for path in source.paths}
-        if "choices" not in found and {"a", "b"} <= spare and "output" not in keys:  # MMLU
-            found["choices"] = Source.named(*(key for key in "abcdefghij" if key in free))
+        if "choices" not in found and "output" not in keys and (each := _choice_fields(spare)):
+            found["choices"] = Source.named(*each)
         return {r: s for r, s in found.items() if r not in self.given} | sources, doubts
 
     def _given_source(self, role: str, keys: set[str]) -> Source:
@@ -224,6 +229,23 @@ class Fields:
     def _absent(sources: Mapping[str, Source], keys: set[str]) -> list[str]:
         paths = (path for source in sources.values() for path in source.paths)
         return sorted({".".join(path) for path in paths if path[0] not in keys})
+
+
+def names_role(name: Any, role: str) -> bool:
+    """Whether this is one of the role's usual names."""
+    return any(column_key(name) in rank.split() for rank in _NAMES[role])
+
+
+def _choice_fields(keys: set[str]) -> list[str]:
+    """Fields with a choice each, in their order: MMLU's `A`, `B`, or `option1`, `option2`."""
+    if {"a", "b"} <= keys:
+        return [key for key in "abcdefghij" if key in keys]
+    found = [match for key in keys if (match := _NUMBERED_CHOICE.fullmatch(key))]
+    # answer1 and answer2 may as well be two right answers.
+    found = [each for each in found if each[1] != "answer" or each[2].isalpha()]
+    if len(found) < 2 or len({each[1] for each in found}) > 1:
+        return []
+    return [each[0] for each in sorted(found, key=lambda each: each[2].zfill(2))]
 
 
 def _roles_of(kind: type[TaskItem]) -> set[str]:

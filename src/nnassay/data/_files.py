@@ -83,6 +83,11 @@ def open_rows(path: Path, limit: Limit, *, of_words: bool) -> list[Grid] | Json 
         return _parquet(held, path, limit)
     if suffix in (".xlsx", ".xlsm"):
         return _sheets(held, path, limit)
+    if held.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        raise InputError(
+            f"{path} is a workbook or is compressed, though its name does not say so. End the "
+            "name in .xlsx or .gz, or unpack the file."
+        )
     if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(held):
         if has_longer_list(held, limit.most):
             raise limit.error(path)
@@ -107,6 +112,8 @@ def has_more_rows(held: bytes, limit: int) -> bool:
 
 def _read_bytes(path: Path) -> bytes:
     unpack = _UNPACKERS.get(path.suffix.casefold())
+    if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises on an overlong name)
+        raise InputError(f"{path} is a folder. Give a file in it.")
     try:
         with (unpack or open)(path, "rb") as file:
             if unpack:
@@ -145,11 +152,11 @@ def _decoded(held: bytes, path: Path) -> str:
         raise InputError(
             f"{path}, line {line} has a NUL character. Remove it, or save the file as UTF-8 text."
         )
-    return text
+    return text.replace("\n\ufeff", "\n")  # where files with such a mark were joined
 
 
 @contextmanager
-def _reading(path: Path, form: str) -> Iterator[None]:
+def reading(path: Path, form: str) -> Iterator[None]:
     """The readers of binary formats answer a damaged file with errors of any type."""
     try:
         yield
@@ -164,7 +171,7 @@ def _reading(path: Path, form: str) -> Iterator[None]:
 def _parquet(held: bytes, path: Path, limit: Limit) -> pd.DataFrame:
     import pyarrow.parquet
 
-    with _reading(path, "Parquet"):
+    with reading(path, "Parquet"):
         file = pyarrow.parquet.ParquetFile(pa.BufferReader(held))
         if file.metadata.num_rows > limit.most:
             raise limit.error(path)
@@ -187,7 +194,7 @@ def _sheets(held: bytes, path: Path, limit: Limit) -> list[Grid]:
     import openpyxl
 
     grids = []
-    with _reading(path, "an Excel workbook"), warnings.catch_warnings():
+    with reading(path, "an Excel workbook"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # of styles that it leaves out
         members = zipfile.ZipFile(io.BytesIO(held)).infolist()
         if sum(member.file_size for member in members) > MAX_WORKBOOK_BYTES:
@@ -208,7 +215,8 @@ def _sheets(held: bytes, path: Path, limit: Limit) -> list[Grid]:
 def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
     for number, row in enumerate(sheet.iter_rows(), 1):
         values = ("" if cell.value is None or cell.data_type == "e" else cell.value for cell in row)
-        cells = [value.strip() if isinstance(value, str) else value for value in values]
+        # Excel stores a carriage return as _x000D_, and openpyxl leaves that as it is.
+        cells = [v.replace("_x000D_\n", "\n").strip() if isinstance(v, str) else v for v in values]
         while cells and cells[-1] == "":
             cells.pop()
         if cells:

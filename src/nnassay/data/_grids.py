@@ -115,6 +115,8 @@ class Header(NamedTuple):
         grid, note = self.grid, "Cells to the right of the named columns were not read."
         if cells > names and grid.separator:
             fix = f"Put quotes around any cell that holds {grid.separator!r}."
+            if cells == names + 1 and grid.head[self.position + 1 :][0][0] == number:
+                fix += " If R wrote its row names first, save it with row.names = FALSE."
             fix = r"Write a | inside a cell as \|." if grid.has_header else fix
             raise InputError(
                 f"{grid.place(number)} has {cells} cells, and the header {names}. {fix}"

@@ -16,7 +16,8 @@ _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _SHORT_AND_FLAT = rb'[\[{](?:[^"\[\]{}]{1,99}+|%s){0,199}+[\]}]' % _STRING
 # Skips all that adds nothing to a count, so that the loop turns about once a record.
 _NEXT_MARK = re.compile(rb'(?:[^"\[\]{},]++|%s|%s)*+(.?)' % (_STRING, _SHORT_AND_FLAT), re.DOTALL)
-_RECORD_LINE = re.compile(rb"[\r\n][\[{\"]")
+# No string holds a line break, and inside a list or an object a comma or a colon would stand here.
+_BETWEEN_RECORDS = re.compile(rb'[\]}"][ \t]*+[\r\n]\s*+[\[{"]')
 
 
 class Written(float):
@@ -51,9 +52,11 @@ class Json(NamedTuple):
                 value, at = decoder.raw_decode(text, at)
                 values.append((line, value))
         except json.JSONDecodeError as error:
+            there = text[error.pos : error.pos + 20].partition("\n")[0]
             raise InputError(
-                f"{self.source}, line {error.lineno} is not valid JSON: {error.msg}. "
-                "Correct that line."
+                f"{self.source}, line {error.lineno} is not valid JSON: "
+                f"{error.msg.removesuffix(' at')} at {repr(there) if there else 'its end'}. "
+                "Correct it. JSON has no comments, no code fence, and no comma before ] or }."
             ) from None
         except RecursionError:
             raise InputError(f"{self.source} is nested too deeply. Give a flat list.") from None
@@ -79,8 +82,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def has_longer_list(held: bytes, limit: int) -> bool:
     """Whether a list, an object or the file itself has more entries than this. It keeps none."""
     if max(held.count(b"\n"), held.count(b"\r")) >= limit:
-        for count, _ in enumerate(_RECORD_LINE.finditer(held)):
-            if count > limit:
+        for count, _ in enumerate(_BETWEEN_RECORDS.finditer(held)):
+            if count >= limit:  # one more than it takes, since the first may be a header
                 return True
     if held.count(b",") < limit:
         return False

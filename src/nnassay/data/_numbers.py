@@ -19,12 +19,13 @@ _BLANKS = {"", "-", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "none", "null"} 
 }
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 _PLAIN = r"-?[0-9]{1,30}([MARK][0-9]{1,30})?([eE][+-]?[0-9]{1,2})?"
+_ROWS_SAMPLED = 1000
 _LIKE_THOUSANDS = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}([eE].*)?"
 
 
 def _number(decimal: str, thousands: str) -> re.Pattern[str]:
     whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}]\d{{3}})+)"
-    return re.compile(rf"[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?(\s*%)?")
+    return re.compile(rf"[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d{{1,4}})?(\s*%)?")
 
 
 _FORMS: dict[Decimal, re.Pattern[str]] = {"point": _number(".", ","), "comma": _number(",", ".")}
@@ -40,7 +41,7 @@ def to_numbers(
         blanks: Whether a cell that is empty, NA, NaN, null or infinite gives NaN, and no error.
     """
     cells = table.cells[column]
-    if pd.api.types.is_numeric_dtype(cells):
+    if cells.dtype.kind in "biuf":
         numbers = cells.to_numpy(dtype=float, na_value=np.nan)
     elif _holds_only_text(cells) and (plain := _plain_numbers(cells, decimal)) is not None:
         numbers = plain
@@ -81,7 +82,7 @@ def _any_numbers(table: Table, column: str, decimal: Decimal | None) -> NDArray[
     # A sheet or a JSON file may have true numbers among its texts, and no mark bears on those.
     cells = distinct.tolist()
     texts = ["" if isinstance(cell, float) else _tidy(str(cell)) for cell in cells]
-    mark = decimal or _decimal_mark(texts, table, codes)
+    mark = decimal or _decimal_mark(texts, table, column, codes)
     pairs = zip(cells, texts, strict=True)
     numbers = np.array([c if isinstance(c, float) else _parse(t, mark) for c, t in pairs])[codes]
     percent = np.array([text.endswith("%") for text in texts])[codes]
@@ -109,20 +110,15 @@ def _parse(text: str, mark: Decimal) -> float:
     return float(plain)
 
 
-def _decimal_mark(texts: list[str], table: Table, codes: NDArray[np.intp]) -> Decimal:
-    """The mark that the first telling cell uses; failing that, the one the separator suggests."""
-    told: list[Decimal] = []
-    doubtful = []
-    for code, text in enumerate(texts):
-        if "." in text or "," in text:
-            fitting = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
-            if len(fitting) == 2:
-                doubtful.append(code)
-            elif fitting and text.count(".") + text.count(",") > 1:
-                return fitting[0]  # thousands are grouped here, so no cell is in doubt
-            else:
-                told += fitting
-    mark: Decimal = told[0] if told else "comma" if table.separator == ";" else "point"
+def _decimal_mark(texts: list[str], table: Table, column: str, codes: NDArray[np.intp]) -> Decimal:
+    """The mark that the column shows; or else another column; or else the separator."""
+    told, doubtful = _marks(texts)
+    if doubtful and not told:
+        others = (table.cells[name].head(_ROWS_SAMPLED) for name in table.cells if name != column)
+        told, _ = _marks([text for cells in others for text in _written_numbers(cells)])
+    if grouped := [mark for mark, has_thousands in told if has_thousands]:
+        return grouped[0]  # thousands are grouped here, so no cell is in doubt
+    mark: Decimal = told[0][0] if told else "comma" if table.separator == ";" else "point"
     for code in doubtful:
         if ("." if mark == "comma" else ",") in texts[code]:
             raise InputError(
@@ -131,3 +127,24 @@ def _decimal_mark(texts: list[str], table: Table, codes: NDArray[np.intp]) -> De
                 "throughout, and name it with --decimal point or --decimal comma."
             )
     return mark
+
+
+def _marks(texts: list[str]) -> tuple[list[tuple[Decimal, bool]], list[int]]:
+    """Each telling text's decimal mark, with whether it groups thousands; and those in doubt."""
+    told: list[tuple[Decimal, bool]] = []
+    doubtful = []
+    for position, text in enumerate(texts):
+        if count := text.count(".") + text.count(","):
+            fitting = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
+            if len(fitting) == 2:
+                doubtful.append(position)
+            elif fitting:
+                told.append((fitting[0], count > 1))
+    return told, doubtful
+
+
+def _written_numbers(cells: pd.Series) -> list[str]:
+    """A column's texts if all are numbers under one mark, and none if it holds labels."""
+    texts = [_tidy(cell) for cell in cells.tolist() if isinstance(cell, str)]
+    texts = [text for text in texts if text not in _BLANKS]
+    return texts if any(all(map(form.fullmatch, texts)) for form in _FORMS.values()) else []

@@ -91,6 +91,12 @@ class Record:
             return value
         if isinstance(value, bool | np.bool_):
             return str(value).lower()
+        if isinstance(value, Mapping | list) and value:
+            parts = list(value) if isinstance(value, Mapping) else range(len(value))
+            raise self.fault(
+                f"the {what} is not one text, but has the parts {listed(parts)}",
+                f"Choose one with a dot, as in --field ROLE=NAME.{str(parts[0])[:40]}.",
+            )
         if _is_blank(value) or not isinstance(value, str | Number | datetime.date | datetime.time):
             raise self.fault(
                 f"the {what} is empty or not text",
@@ -145,11 +151,13 @@ def items_of(records: Sequence[Record]) -> tuple[list[TaskItem], list[str]]:
     kind = records[0].layout.kind
     if kind is Choice:
         return _choices(records)
+    if kind is Item and is_chat(_unwritten(records[0].value("input"))):
+        return [*map(_continued_chat, records)], []
     if kind is Item:
         return [*_merged(map(_pair, records))], []
     make: dict[type[TaskItem], Callable[[Record], TaskItem]] = {
         Contrast: _contrast,
-        Conversation: lambda each: Conversation(_turns(each, "messages"), **each.shared()),
+        Conversation: lambda each: _conversation(each, each.value("messages")),
         Text: lambda each: Text(each.text(each.value("text"), "text"), **each.shared()),
     }
     return [*map(make[kind], records)], []
@@ -178,8 +186,8 @@ def _pair(record: Record) -> Item:
     # Under a singular name, "['a', 'b']" may be the very answer to a task about lists.
     if record.layout.sources["output"].paths[0][-1].endswith("s"):
         wanted = _unwritten(wanted)
-    if isinstance(wanted, Mapping):  # SQuAD
-        wanted = _as_list(wanted.get("text"))
+    if isinstance(wanted, Mapping) and "text" in wanted:  # SQuAD
+        wanted = _as_list(wanted["text"])
     answers = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]
     outputs = tuple(sorted({record.text(answer, "output").strip() for answer in answers}))
     wrong = record.value("wrong")
@@ -214,7 +222,7 @@ def _choices(records: Sequence[Record]) -> tuple[list[TaskItem], list[str]]:
     source = records[0].layout.sources.get("output")
     named = (source.name if source else "").replace("idx", "index").replace("label", "index")
     ways = [way for way in ways if way in named] or ways
-    if "index" in ways and all(isinstance(each.value("output"), Integral) for each in records):
+    if "index" in ways and all(map(_is_typed_as_index, records)):
         ways = ["index"]
     items: list[TaskItem] = []
     for record, choices, read in zip(records, options, readings, strict=True):
@@ -236,6 +244,17 @@ def _choices(records: Sequence[Record]) -> tuple[list[TaskItem], list[str]]:
     if ways == ["number"]:
         notes.append("The answers run from 1 to the number of choices, so 1 was read as the first.")
     return items, notes
+
+
+def _is_typed_as_index(record: Record) -> bool:
+    """A whole number is no text, unless the choices are numbers too."""
+    choices = record.value("choices")
+    numeric = isinstance(choices, list | tuple) and all(isinstance(c, Number) for c in choices)
+    return isinstance(record.value("output"), Integral) and not numeric
+
+
+def has_choices(record: Record) -> bool:
+    return isinstance(_unwritten(record.value("choices")), list | tuple | Mapping)
 
 
 def _options_and_readings(record: Record) -> tuple[tuple[str, ...], dict[str, int | None]]:
@@ -268,8 +287,22 @@ def _options_and_readings(record: Record) -> tuple[tuple[str, ...], dict[str, in
     }
 
 
-def _turns(record: Record, role: str) -> tuple[Message, ...]:
-    given = _unwritten(record.value(role))
+def _conversation(record: Record, turns: Any) -> Conversation:
+    return Conversation(_turns(record, turns, "messages"), **record.shared())
+
+
+def _continued_chat(record: Record) -> Conversation:
+    """TRL's form: a prompt of turns, and the answer as more turns or as a text."""
+    before, answer = _unwritten(record.value("input")), record.value("output")
+    if not is_chat(before):
+        raise record.fault("the input is not a list of turns, as the first record's is")
+    if not is_chat(after := _unwritten(answer)):
+        after = [{"role": "assistant", "content": answer}]
+    return _conversation(record, [*before, *after])
+
+
+def _turns(record: Record, given: Any, role: str) -> tuple[Message, ...]:
+    given = _unwritten(given)
     if not isinstance(given, list | tuple) or not all(isinstance(t, Mapping) for t in given):
         raise record.fault(f"the {role} are not a list of turns, each with a role and a content")
     turns = []
@@ -309,7 +342,7 @@ def _side(record: Record, role: str) -> tuple[str | None, str]:
     """The prompt, if the record has one for this side, and the response."""
     value, prompt = record.value(role), record.value("input")
     if is_chat(_unwritten(value)):
-        *before, answer = _turns(record, role)
+        *before, answer = _turns(record, value, role)
         if [turn.role for turn in before] not in ([], ["user"]):
             raise record.fault(
                 f"the {role} has several turns before its answer, and a contrast has one prompt",

@@ -251,7 +251,8 @@ def _no_header(grids: Sequence[Grid], source: str, required: Sequence[str]) -> I
         return InputError(f"{source} has no header. Name its columns in the first row.")
     keys = set(map(column_key, required))
     names = max(rows, key=lambda row: (len(keys.intersection(map(column_key, row))), len(row)))
-    return _lacks(source, names, required)
+    hint = " Separate them with commas, semicolons or tabs." if len(names) == 1 else ""
+    return InputError(f"{_lacks(source, names, required)}{hint}")
 
 
 def _lacks(source: str, names: Sequence[Any], required: Sequence[str]) -> InputError:

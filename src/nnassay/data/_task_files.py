@@ -1,6 +1,7 @@
 """Reads a task, from a file in any format or from Python. Built-in tasks are files too."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -10,15 +11,17 @@ from nnassay._errors import InputError
 from nnassay.data._fields import Fields
 from nnassay.data._files import path_of, read_text, unpacked_name
 from nnassay.data._grids import column_key
-from nnassay.data._json import is_chat
-from nnassay.data._kinds import TaskItem
-from nnassay.data._records import Record, items_of
+from nnassay.data._json import is_chat, listed
+from nnassay.data._kinds import Choice, TaskItem
+from nnassay.data._records import Record, has_choices, items_of
 from nnassay.data._task import Task
 from nnassay.data._task_records import PAIR, Found, check_count, in_file, in_python
 
 TaskSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
 
 _HOME = Path(__file__).parent
+_ROWS_TO_AN_INPUT = 10
+_UNSEEN = re.compile("[\0-\x08\x0e-\x1f\x7f\xa0\xad\u200b\u202f\u2060\ufeff]")
 
 
 def load_task(source: TaskSource | Task, fields: Mapping[str, str] | None = None) -> Task:
@@ -95,12 +98,50 @@ def _task(name: str, found: Found, roles: Fields) -> Task:
     ]
     names = dict.fromkeys(key for raw in raws for key in raw)
     layout = roles.checked_layout(names, source)
-    items, decided = items_of([Record(*each, layout) for each in zip(places, raws, strict=True)])
+    records = [Record(*each, layout) for each in zip(places, raws, strict=True)]
+    # Beside `input` and `output`, a column such as `classes` may be a mere remark.
+    is_remark = layout.kind is Choice and set(PAIR) <= layout.used and "choices" not in roles.given
+    if is_remark and not any(map(has_choices, records)):
+        return _task(name, found, roles.without("choices"))
+    items, decided = items_of(records)
     used = layout.used
     unused = [str(each).strip().casefold() for each in names if column_key(each) not in used]
     if any(unused):
+        _check_inputs_differ(records, items, source, roles, unused)
         decided.append(f"These fields were not used: {', '.join(filter(None, unused))[:300]}.")
-    return Task.of(name, items, [*notes, *decided])
+    return Task.of(name, items, [*notes, *decided, *_unseen_characters(items)])
+
+
+def _check_inputs_differ(
+    records: list[Record], items: list[TaskItem], source: str, roles: Fields, unused: list[str]
+) -> None:
+    """A field with a usual name may hold only the kind of question, as COPA's `question` does."""
+    given = records[0].layout.sources.get("input")
+    if given is None or given.name == "input" or "input" in roles.given:
+        return
+    inputs = len({(item.question, item.context) for item in items})
+    if inputs <= 2 and len(records) >= _ROWS_TO_AN_INPUT * inputs:
+        raise InputError(
+            f"{source}: the field {given.name!r} has only {inputs} distinct value(s) in "
+            f"{len(records):,} records, and {listed(unused)} would not be used. Say which holds "
+            "the input with --field input=NAME."
+        )
+
+
+def _unseen_characters(items: list[TaskItem]) -> list[str]:
+    """A note on characters that look like a space or like nothing, and change the tokens."""
+
+    def first(held: Any) -> re.Match[str] | None:
+        if isinstance(held, tuple):
+            return next(filter(None, map(first, held)), None)
+        return _UNSEEN.search(held) if isinstance(held, str) else None
+
+    found = [(item.place, match[0]) for item in items if (match := first(item.content()))]
+    return [
+        f"{len(found):,} item(s) hold a no-break space or an invisible character, which was kept. "
+        f"The first is U+{ord(character):04X}, in {place}."
+        for place, character in found[:1]
+    ]
 
 
 def _as_record(entry: Any, place: str) -> Mapping[Any, Any]:

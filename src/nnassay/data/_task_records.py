@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from nnassay._errors import InputError
 from nnassay.data._delimited import lines_of
-from nnassay.data._fields import KNOWN_NAMES, SHARED_ROLES, Fields
+from nnassay.data._fields import KNOWN_NAMES, SHARED_ROLES, Fields, names_role
 from nnassay.data._files import Limit, open_rows, unpacked_name
 from nnassay.data._grids import (
     Grid,
@@ -86,6 +87,10 @@ def in_file(path: Path, roles: Fields) -> Found:
     )
     first = found.entries[0][1] if found.entries else None
     if isinstance(first, list) and all(isinstance(c, str) for c in first) and roles.fits(first):
+        # A list of pairs has no need of a header, so it is one only where both readings agree.
+        if len(first) == 2 and not roles.given and not all(map(names_role, first, PAIR)):
+            note = _header_note(source, first, "a pair")
+            return found._replace(notes=[f"{note} If it is a header, name its fields in --field."])
         records = under_header([entry for _, entry in found.entries], source)
         entries = [(n, record) for (n, _), record in zip(found.entries[1:], records, strict=True)]
         return found._replace(entries=entries, notes=[_header_note(source, first)])
@@ -93,6 +98,13 @@ def in_file(path: Path, roles: Fields) -> Found:
 
 
 def in_python(held: Any, source: str, roles: Fields) -> Found:
+    if isinstance(held, pa.Table):
+        check_count(len(held), source)
+        held = held.to_pandas(integer_object_nulls=True)
+    elif isinstance(held, pd.Series) and held.index.inferred_type == "string":
+        held = list(held.items())
+    elif hasattr(held, "with_format"):  # a datasets.Dataset may be set to give tensors or frames
+        held = held.with_format(None)
     if isinstance(held, pd.DataFrame):
         return _in_frame(held, source, roles, by_position=True)
     held = held.tolist() if isinstance(held, np.ndarray) else held
@@ -109,7 +121,7 @@ def in_python(held: Any, source: str, roles: Fields) -> Found:
 
 def _in_mapping(held: Mapping[Any, Any], source: str, roles: Fields) -> Iterable[Any]:
     """A mapping is a table, one record, or the pairs themselves."""
-    held = {key: v.tolist() if isinstance(v, np.ndarray) else v for key, v in held.items()}
+    held = {k: v.tolist() if isinstance(v, np.ndarray | pd.Series) else v for k, v in held.items()}
     values = list(held.values())
     if values and all(hasattr(value, "column_names") for value in values):
         raise InputError(
@@ -130,10 +142,8 @@ def _in_mapping(held: Mapping[Any, Any], source: str, roles: Fields) -> Iterable
     if few or not all(map(_is_answer, values)):
         if (records := records_in(held, source, roles.fits)) is not None:
             return records
-        # The antonyms "input" and "output" name each other, and are no record.
         if roles.fits(held):
-            antonyms = any(isinstance(value, str) and value in held for value in values)
-            return held.items() if antonyms else [held]
+            return [held] if _is_one_record(held, source, roles) else held.items()
     lengths = {len(value) if isinstance(value, list | tuple) else 0 for value in values}
     words = [key for key in map(column_key, held) if len(key) > 1]
     headings = sum(_is_heading(key) or key in KNOWN_NAMES for key in words)
@@ -145,6 +155,21 @@ def _in_mapping(held: Mapping[Any, Any], source: str, roles: Fields) -> Iterable
             error = roles.unclear(inner, source)
             raise InputError(f"{error} If those are inputs, give a list of [input, output] pairs.")
     return held.items()
+
+
+def _is_one_record(held: Mapping[Any, Any], source: str, roles: Fields) -> bool:
+    """Words such as "text" and "answer" are inputs too, in a mapping from words to plurals."""
+    if any(isinstance(value, str) and value in held for value in held.values()):
+        return False  # the antonyms "input" and "output" name each other
+    others = [key for key in held if column_key(key) not in KNOWN_NAMES | _NOT_AN_ANSWER]
+    if roles.given or not others or not all(isinstance(value, str) for value in held.values()):
+        return True
+    if 2 * len(others) < len(held):
+        raise InputError(
+            f"{source} could be one record with the fields {listed(held)}, or {len(held)} pairs. "
+            "Give a list: of the record, or of [input, output] pairs."
+        )
+    return False
 
 
 def _is_answer(value: Any) -> bool:
@@ -333,8 +358,14 @@ def _filled_at(cells: Sequence[Any]) -> list[int]:
 
 
 def _pair_names(header: Sequence[Any]) -> list[str]:
-    swapped = column_key(header[0]) == "output" or column_key(header[1]) == "input"
-    return [*reversed(PAIR)] if swapped else [*PAIR]
+    """Two columns are the input and then the output, unless their names say the reverse."""
+
+    def fit(roles: Sequence[str]) -> tuple[int, int]:
+        named = list(zip(header, roles, strict=True))
+        exact = sum(column_key(name) == role for name, role in named)
+        return exact, sum(names_role(name, role) for name, role in named)
+
+    return list(max(PAIR, PAIR[::-1], key=fit))
 
 
 def _is_header(cells: Sequence[Any]) -> bool:

@@ -1,7 +1,6 @@
 """Reads a folder of class folders of images, with or without train/ and test/ above them."""
 
 import os
-import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from nnassay._errors import InputError, first_line
+from nnassay._errors import InputError
+from nnassay.data._files import reading
 from nnassay.data.sets._set import MAX_BYTES, DataSet, Part, check_size, checked
 
 MAX_PIXELS = 4096 * 4096
@@ -52,6 +52,8 @@ def read_images(root: Path, folders: Sequence[Path]) -> DataSet:
     paths = [path for listing in listings for path, _ in listing]
     _check_total(root, paths)
     stacked, transparent = _pixels(paths)
+    if all(np.array_equal(image, stacked[0]) for image in stacked):
+        notes.append(f"Every image reads as the same picture as {paths[0]}. Check that file.")
     if transparent:
         notes.append(f"{transparent:,} image(s) with transparency were put on a white ground.")
     pixels = np.split(stacked, [len(listings[0])])
@@ -194,28 +196,16 @@ def _on_white(path: Path, pixels: NDArray[np.uint8]) -> tuple[NDArray[np.uint8],
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = f"{path} has over {MAX_PIXELS:,} pixels, the limit. Shrink it."
-    try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=_FORMATS) as image,
-        ):
-            if image.width * image.height > MAX_PIXELS:
-                raise InputError(too_large)
-            yield image
-    except InputError:
-        raise
-    except Image.DecompressionBombError:
-        raise InputError(too_large) from None
-    except (
-        OSError,
-        ValueError,
-        SyntaxError,
-        TypeError,
-        EOFError,
-        IndexError,
-        struct.error,
-    ) as error:
-        raise InputError(
-            f"{path} cannot be read as an image: {first_line(error)}. Replace or remove it."
-        ) from None
+    too_large = InputError(f"{path} has over {MAX_PIXELS:,} pixels, the limit. Shrink it.")
+    # Given a path, Pillow maps an uncompressed TIFF into memory, which scrambles a turned one.
+    with path.open("rb") as file, reading(path, "an image"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")  # of size, and of damaged tags
+        try:
+            image = Image.open(file, formats=_FORMATS)
+        except Image.DecompressionBombError:
+            raise too_large from None
+        except Image.UnidentifiedImageError:
+            raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
+        if image.width * image.height > MAX_PIXELS:
+            raise too_large
+        yield image
