@@ -41,6 +41,7 @@ def limits(home: Path) -> Iterator[Record]:
     _write_lines(home / "rows.csv", "arm,role,item,value", "ours,treatment,{},0.5", 5_100_000)
     _write_lines(home / "pairs.csv", "input,output", "word{0},answer{0}", 1_100_000)
     _write_lines(home / "pairs.json", "[", '["word{0}", "answer{0}"],', 1_100_000)
+    _write_lines(home / "pairs.jsonl", "", '  {{"input": "a{0}", "output": "b{0}"}}', 1_100_000)
     with gzip.open(home / "packed.csv.gz", "wb", compresslevel=1) as file:
         file.writelines(bytes(2**20) for _ in range(600))
     # One long text, which Parquet stores once.
@@ -58,6 +59,7 @@ def limits(home: Path) -> Iterator[Record]:
         "a table of 5,100,000 rows": partial(nnassay.compare, home / "rows.csv"),
         "a task of 1,100,000 pairs": partial(load_task, home / "pairs.csv"),
         "1,100,000 pairs in JSON": partial(load_task, home / "pairs.json"),
+        "1,100,000 pairs in JSON Lines": partial(load_task, home / "pairs.jsonl"),
         "a gzip file that unpacks to 600 MB": partial(load_task, home / "packed.csv.gz"),
         "a Parquet file that decodes to 50 GB": partial(load_task, home / "texts.parquet"),
         "images of 9,000 x 9,000 pixels": partial(load_data_set, home / "images"),

@@ -145,6 +145,7 @@ def test_rows_past_the_limit_are_refused(tmp_path, monkeypatch, form, rows):
     path = saved(tmp_path, pd.DataFrame({"input": ["a"] * rows, "output": "b"}), form)
     if rows == 300:  # far past the limit, no text is decoded
         monkeypatch.delattr("nnassay.data._files._decoded")
+        monkeypatch.delattr("nnassay.data._files._filled_rows")
     with pytest.raises(InputError, match="more than 10 rows"):
         read_table(path, ("input", "output"))
     with pytest.raises(InputError, match="more than 10 items"):

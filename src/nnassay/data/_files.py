@@ -196,9 +196,7 @@ def _sheets(held: bytes, path: Path, limit: Limit) -> list[Grid]:
     grids = []
     with reading(path, "an Excel workbook"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # of styles that it leaves out
-        members = zipfile.ZipFile(io.BytesIO(held)).infolist()
-        if sum(member.file_size for member in members) > MAX_WORKBOOK_BYTES:
-            raise _too_large(path, MAX_WORKBOOK_BYTES)
+        _check_workbook_size(zipfile.ZipFile(io.BytesIO(held)), path, limit)
         book = openpyxl.load_workbook(io.BytesIO(held), read_only=True, data_only=True)
         with closing(book):
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
@@ -210,6 +208,16 @@ def _sheets(held: bytes, path: Path, limit: Limit) -> list[Grid]:
                 source = f"{path}, sheet {sheet.title!r}" if len(sheets) > 1 else str(path)
                 grids.append(Grid(source, "row", rows))
     return grids
+
+
+def _check_workbook_size(archive: zipfile.ZipFile, path: Path, limit: Limit) -> None:
+    """openpyxl loads every text before the first row, so rows are first counted in the XML."""
+    if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
+        raise _too_large(path, MAX_WORKBOOK_BYTES)
+    for name in archive.namelist():
+        xml = archive.read(name) if name.startswith("xl/worksheets/") else b""
+        if xml.count(b"</v></c></row>") + xml.count(b"</is></c></row>") > limit.most + HEAD_ROWS:
+            raise limit.error(path)
 
 
 def _filled_rows(sheet: Any) -> Iterator[tuple[int, list[Any]]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nnassay._errors import InputError
 from nnassay.data._files import reading
@@ -204,7 +204,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             image = Image.open(file, formats=_FORMATS)
         except Image.DecompressionBombError:
             raise too_large from None
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
         if image.width * image.height > MAX_PIXELS:
             raise too_large
