@@ -271,7 +271,7 @@ def test_paths_and_modes_are_as_in_any_tool(tmp_path, monkeypatch):
         os.umask(umask)
     assert {path.name for path in tmp_path.iterdir()} == {"run", "12:30"}
     assert load("~/run").findings == load("12:30/run").findings
-    files = (path for path in tmp_path.glob("run/**/[!.]*") if path.is_file())
+    files = (path for path in tmp_path.glob("run/**/*") if path.is_file())
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o640}
 
 
@@ -284,3 +284,20 @@ def test_a_mount_without_locks_still_keeps_a_second_writer_out(tmp_path, monkeyp
     with RunFolder(tmp_path).locked(), pytest.raises(nnassay.InputError, match="Another process"):
         nnassay.compare(ROWS, out=tmp_path)
     assert nnassay.compare(ROWS, out=tmp_path).findings == nnassay.load(tmp_path).findings
+
+
+@pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOSYS])
+def test_a_mount_without_fsync_or_modes_can_be_written(tmp_path, monkeypatch, number):
+    def unsupported(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("os.fsync", unsupported)
+    monkeypatch.setattr("os.chmod", unsupported)
+    assert run(tmp_path)[0].findings == load(tmp_path).findings
+
+
+def test_a_url_is_not_taken_for_a_folder_here(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ROWS.to_csv("rows.csv", index=False)
+    status, _, said = command("compare", "rows.csv", "--out", "s3://bucket/run")
+    assert status == 2 and "is a URL" in said and os.listdir() == ["rows.csv"]

@@ -25,7 +25,8 @@ _LINE = re.compile(
     r"|(?:evidence|artifacts|tables|figures|\.scratch)/[^/\\\n\0]+)\n",
     re.MULTILINE,
 )
-_NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
+# What a network or FUSE mount answers to a call that it lacks.
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -45,8 +46,7 @@ def write_whole(target: Path, fill: Callable[[Path], object]) -> None:
         # safetensors puts a file of its own there, which only its owner can read.
         with suppress(OSError):
             part.chmod(usual)
-        with part.open("r+b") as written:
-            os.fsync(written.fileno())
+        _flush(part)
         part.replace(target)
     except (OSError, SafetensorError) as error:
         with suppress(OSError):
@@ -54,8 +54,22 @@ def write_whole(target: Path, fill: Callable[[Path], object]) -> None:
         raise cannot_write(target, error) from None
 
 
+def _flush(path: Path) -> None:
+    with path.open("r+b") as written:
+        try:
+            os.fsync(written.fileno())
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, *_UNSUPPORTED):
+                raise
+
+
 def cannot_write(target: Path, error: Exception) -> RunError:
-    full = getattr(error, "errno", None) not in (errno.EACCES, errno.EPERM, errno.EISDIR)
+    full = getattr(error, "errno", None) not in (
+        errno.EACCES,
+        errno.EPERM,
+        errno.EISDIR,
+        errno.EROFS,
+    )
     return RunError(
         f"Cannot write {target}: {first_line(error)}. {'Make room' if full else 'Mend that'} and "
         "run the same command again; finished jobs are kept."
@@ -132,7 +146,7 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
         try:
             lock = FileLock(folder / LOCK).acquire(timeout=timeout)
         except (OSError, NotImplementedError) as error:
-            if isinstance(error, OSError) and error.errno not in _NO_FLOCK:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, *_UNSUPPORTED):
                 raise
             lock = SoftFileLock(folder / SOFT_LOCK).acquire(timeout=timeout)
     except Timeout as error:

@@ -34,6 +34,8 @@ _REPORT = ("findings.json", "report.html", "references.bib", "tables/", "figures
 # These may differ between two starts of one run, and leave what was claimed as it was.
 _WORDING = {"subject", "failure", "preflights", "rules", "caveat", "detailed", "leak_warning"}
 _MOST_NAMED = 5
+# A `Path` keeps one of the two slashes. One letter is a drive.
+_URL = re.compile(r"[a-z][a-z0-9+]+:/")
 
 
 class RunFolder:
@@ -42,6 +44,10 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"A run's folder is given by its path, which {path!r} is not.")
+        if _URL.match(os.fspath(path)):
+            raise InputError(
+                f"'{path}' is a URL, and a run needs a folder. Give one on a local or mounted disk."
+            )
         self.path = _files.expanded(path)
 
     # Starting and finishing

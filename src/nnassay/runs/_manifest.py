@@ -83,7 +83,7 @@ class Manifest(BaseModel):
         determinism: The flags and hardware that decide how torch rounds. `Runner` fills it.
         command: What started the run, if a command did. It takes no part in resuming.
         finished: Whether every job has run.
-        evidence: The files in `evidence/` when it finished. Early runs did not list them.
+        evidence: The files in `evidence/` when it finished. In format 1 it may be empty.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)

@@ -108,7 +108,7 @@ class Result:
             "findings": [asdict(finding) for finding in self.findings],
             **({"changed": list(self._changed)} if self._changed else {}),
         }
-        # The folder's own record, which has the command that first wrote it.
+        # The folder's own record, which has the command that made its rows.
         manifest = folder.manifest().model_dump()
         drawn = report_files(self._page, self._judgement, manifest)
         folder.write_report({"findings.json": json_bytes(findings), **dict(drawn)})
