@@ -4,6 +4,7 @@ import dataclasses
 import json
 import pickle
 
+import peft
 import pytest
 import tiny
 import torch
@@ -206,6 +207,46 @@ def test_what_has_no_tokens_on_axis_1_raises():
     model = Own()
     with pytest.raises(InputError, match="one token after a longer"):
         captured(model, Site("embed", positions=-1), run=lambda: [model(ids), model(ids[:, :1])])
+
+
+def test_heads_are_not_taken_for_as_many_tokens():
+    sizes = SMALL | {"num_key_value_heads": 2, "head_dim": 8, "attn_implementation": "eager"}
+    gemma = tf.Gemma3ForCausalLM(tf.Gemma3TextConfig(**sizes, intermediate_size=8))
+    qwen = tf.Qwen3ForCausalLM(tf.Qwen3Config(**sizes, intermediate_size=8))
+    ids, attention = torch.tensor([[5, 6]]), "model.layers.0.self_attn"
+    queries = Site(f"{attention}.q_norm", positions=-1)
+    assert captured(qwen, queries, ids).equal(captured(qwen, queries.path, ids)[:, -1])
+    for model, site in ((gemma, queries), (qwen, Site(attention, element=1, positions=-1))):
+        with pytest.raises(InputError, match="is not the 2 tokens"):
+            captured(model, site, ids)
+
+
+def test_padding_with_no_mask_and_packed_sequences_raise():
+    model, site = opt(), Site("model.decoder.layers.0", positions=-1)
+    with pytest.raises(InputError, match=r"may hold padding.*attention_mask"):
+        captured(model, site, batch("right")["input_ids"])
+    for ids in (batch("left")["input_ids"], torch.tensor([[5, 6, 1], [1, 6, 7]])):
+        assert captured(model, site, ids).equal(captured(model, site.path, ids)[:, -1])
+    with pytest.raises(InputError, match="packed into one"):
+        captured(model, site, ids, position_ids=torch.tensor([[0, 1, 0], [0, 1, 2]]))
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_learned_prompts_virtual_tokens_are_not_counted(kind):
+    config, path = kind(task_type="CAUSAL_LM", num_virtual_tokens=3), "model.layers.0"
+    model, site = (
+        peft.get_peft_model(tiny.model("llama"), config).eval(),
+        Site(path, positions=[0, -1]),
+    )
+    alone = [captured(model, path, torch.tensor([p]))[0, [-len(p), -1]] for p in PROMPTS]
+    assert_rows(captured(model, site, **batch("right")), alone)
+    first = {name: each[:1] for name, each in batch("left", width=5).items()}
+    assert_rows(captured(model, site, first["input_ids"]), alone[:1])
+    assert_rows(captured(model, site, run=model.generate, **first, **GREEDY), alone[:1])
+    with model.disable_adapter():
+        assert captured(model, site, **first).equal(captured(model, path, **first)[:, [0, -1]])
+    assert "generate" not in vars(model)
 
 
 def test_a_model_inside_the_users_module_brings_its_mask():

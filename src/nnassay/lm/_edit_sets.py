@@ -284,8 +284,7 @@ def editing_alone(model: LanguageModel, case: Case) -> Iterator[None]:
         for change in case.edits.changes:
             site = change.site
             if site.positions is not None:
-                covered = change.covered(len(case.prompt), len(case.prompt + case.more))
-                found = [position + model.virtual_tokens for position in covered]
+                found = list(change.covered(len(case.prompt), len(case.prompt + case.more)))
                 if not found:
                     continue
                 site = replace(

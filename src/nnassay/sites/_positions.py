@@ -80,6 +80,9 @@ class Picker:
                 self._refuse("has its batch and tokens flattened into one axis", GIVE_THE_MASK)
             return tensor.unflatten(0, (batch, width)), lambda whole: whole.flatten(0, 1)
         fits = shape[1] == width or shape[1] == tokens.last < width
+        if fits and tokens.named and tensor.ndim == 4 and shape[2] == width > 1:
+            # As many heads as tokens. States are made token by token, and then transposed.
+            fits = tensor.stride(1) > tensor.stride(2) and shape[3] != width
         if fits and shape[0] == 1 < batch and tokens.real is not None:
             # Such as the embedding of positions, which the model adds to every sequence.
             return tensor.expand(batch, *shape[1:]), _same

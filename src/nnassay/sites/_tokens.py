@@ -108,6 +108,7 @@ class Follower:
         self._sequence = object()
         self._length = self._prompt_width = 0
         self._prompt: Tensor | None = None
+        self._virtual = 0
 
     def watch(self, stack: ExitStack, chain: list[nn.Module]) -> None:
         stack.enter_context(self._reader.register_forward_pre_hook(self._begin, with_kwargs=True))
@@ -115,25 +116,46 @@ class Follower:
         # A decoder's prompt is its start token, and an encoder has no steps.
         if generators and not getattr(generators[0].config, "is_encoder_decoder", False):
             stack.enter_context(_around_generate(generators[0], self._generating))
+        for adapted in filter(_learns_a_prompt, chain):
+            stack.enter_context(adapted.register_forward_pre_hook(self._enter_adapter))
+            stack.enter_context(
+                adapted.register_forward_hook(self._leave_adapter, always_call=True)
+            )
+
+    def _enter_adapter(self, adapted: Any, *_: Any) -> None:
+        """A learned prompt's virtual tokens are none of the user's, so they count as padding."""
+        if adapted.has_active_enabled_adapter:
+            self._virtual = adapted.active_peft_config.num_virtual_tokens
+
+    def _leave_adapter(self, *_: Any) -> None:
+        self._virtual = 0
 
     def watch_the_end(self, stack: ExitStack) -> None:
         stack.enter_context(self._reader.register_forward_hook(self._end, always_call=True))
 
     @contextmanager
     def _generating(self, model: Any, given: Mapping[str, Any]) -> Iterator[None]:
-        mask = _flags(given.get("attention_mask"))
+        # PEFT generates with the base model, to which it lends a method that adds the prompt.
+        lender = getattr(getattr(model, "prepare_inputs_for_generation", None), "__self__", None)
+        virtual = self._virtual
+        if _learns_a_prompt(lender):
+            self._enter_adapter(lender)
+        mask = self._behind_virtual(_flags(given.get("attention_mask")))
         names = ("attention_mask", "inputs_embeds", "input_ids", "inputs")
         fed = next((given[name] for name in names if _is_sequences(given.get(name))), None)
         configs = (given.get("generation_config"), getattr(model, "generation_config", None))
         beams = [given.get("num_beams"), *(getattr(each, "num_beams", None) for each in configs)]
-        width = None if fed is None else fed.shape[1]
+        width = None if fed is None else self._virtual + fed.shape[1]
         # An assistant may be the model itself, and then generates inside its own `generate`.
         outer = self._generation
         self._generation = outer or _Generation(width, mask, next(filter(None, beams), 1) > 1)
         try:
             yield
         finally:
-            self._generation = outer
+            self._generation, self._virtual = outer, virtual
+
+    def _behind_virtual(self, mask: Flags | None) -> Flags | None:
+        return None if mask is None else np.pad(mask, ((0, 0), (self._virtual, 0)))
 
     def _end(self, *_: Any) -> None:
         self.tokens = None
@@ -153,8 +175,8 @@ class Follower:
         step = self._is_step(given, fed, cached, cached + (shape[1] if shape else 0))
         generation = self._generation
         if self._given is not None:
-            mask, doubt, named = self._given, None, True
-            if not step and not generation:
+            mask, doubt, named = self._behind_virtual(self._given), None, True
+            if mask is not None and not step and not generation:
                 shape = len(mask), max(mask.shape[1] - cached, 1)
         elif generation and generation.mask is not None and named:
             mask, doubt = generation.mask, None
@@ -162,10 +184,14 @@ class Follower:
             shape, named = (len(mask), mask.shape[1] - cached), True
         elif not named:
             mask = None
+        elif not (step or generation or cached) and given.get(f"{side}attention_mask") is None:
+            _check_not_packed(given.get("position_ids"))
+            doubt = doubt or _unmasked_padding(reader, given.get(f"{side}input_ids"))
         real = prompt = None
-        if shape and (mask is not None or step or generation):
+        if shape and (mask is not None or step or generation or self._virtual):
             length = cached + shape[1]
             whole = _fitted(mask, shape[0], max(length, self._prompt_width))
+            whole[:, : self._virtual] = False
             real = None if whole[:, :length].all() else whole[:, :length]
             prompt = whole[:, : self._prompt_width].sum(1) if step or generation else None
         last = given.get("logits_to_keep")
@@ -266,6 +292,24 @@ def _mask_of(given: Mapping[str, Any], side: str) -> tuple[Flags | None, tuple[s
     return None, None
 
 
+def _check_not_packed(position_ids: Any) -> None:
+    if _is_sequences(position_ids) and position_ids.ndim == 2 and (position_ids.diff() < 0).any():
+        raise InputError(
+            "The position_ids start again within a row, as when sequences are packed into one, so "
+            "a site's positions could count from either. Give each sequence a row of its own, or "
+            "drop the positions and index the tensor yourself."
+        )
+
+
+def _unmasked_padding(reader: nn.Module, ids: Any) -> tuple[str, Flags] | None:
+    """One pad token at a row's edge may be a start or end token. Two are padding."""
+    pad = getattr(getattr(reader, "config", None), "pad_token_id", None)
+    if not isinstance(pad, int) or not _is_sequences(ids) or ids.ndim > 2 or min(ids.shape) < 2:
+        return None
+    real = (ids != pad).cpu().numpy()
+    return None if (real[:, :2].any(1) & real[:, -2:].any(1)).all() else ("input_ids", real)
+
+
 def _flags(mask: Any) -> Flags | None:
     return (mask != 0).cpu().numpy() if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
@@ -292,6 +336,14 @@ def _fitted(mask: Flags | None, batch: int, length: int) -> Flags:
 
 def _is_sequences(held: Any) -> TypeGuard[Tensor]:
     return isinstance(held, Tensor) and held.ndim > 1
+
+
+def _learns_a_prompt(module: Any) -> bool:
+    """Whether it is a PEFT model that puts virtual tokens before each sequence of one stack."""
+    if not hasattr(type(module), "active_peft_config"):
+        return False
+    is_one_stack = not getattr(module.config, "is_encoder_decoder", False)
+    return module.active_peft_config.is_prompt_learning and is_one_stack
 
 
 def _is_transformers(module: nn.Module) -> bool:
