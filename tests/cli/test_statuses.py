@@ -1,5 +1,6 @@
 """Status 1 means that a required claim is not supported, and nothing else does."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -41,6 +42,7 @@ def raising(error):
         (lambda: RuntimeError("MPS backend out of memory (MPS allocated"), 3, "Out of memory"),
         (refused_by_the_allocator, 3, "Out of memory"),
         (lambda: blamed(torch.OutOfMemoryError("CUDA out of memory.")), 3, "Out of memory"),
+        (lambda: OSError(errno.ENOSPC, "No space left on device"), 3, "The disk is full"),
         (lambda: PermissionError(13, "Permission denied", "a.csv"), 2, "a.csv: Permission denied"),
         (lambda: KeyError("x"), 4, "KeyError: 'x'. The details are in"),
         (EOFError, 4, "EOFError"),
@@ -66,6 +68,20 @@ def test_an_error_in_the_users_code_names_its_line_and_keeps_its_notes(command, 
     monkeypatch.setattr("nnassay._catalog.rebuild", mine)
     status, _, said = command("report", "run")
     assert status == 2 and f"{__file__}, line" in said and "by zero. In the arm 'mine'." in said
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("out = 'a'", "workers = 'two'", "seed = 2020-01-01", "device = 3", "executor = 3"),
+        *("ray_address = 6379", "ray_cpus = 'all'", pytest.param("a = " + "[" * 900, id="deep")),
+    ],
+)
+def test_a_bad_settings_file_is_bad_input(command, tmp_path, line):
+    (tmp_path / "bad.toml").write_text(line)
+    flags = ["--config", tmp_path / "bad.toml", "--out", tmp_path / "run"]
+    status, _, said = command("study", "verdicts", "--size", "smoke", *flags)
+    assert (status, said.count("\n")) == (2, 1) and not (tmp_path / "run").exists()
 
 
 def test_a_required_claim_that_was_not_tested_is_not_supported(tmp_path, capsys):

@@ -300,4 +300,4 @@ def test_a_url_is_not_taken_for_a_folder_here(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ROWS.to_csv("rows.csv", index=False)
     status, _, said = command("compare", "rows.csv", "--out", "s3://bucket/run")
-    assert status == 2 and "is a URL" in said and os.listdir() == ["rows.csv"]
+    assert status == 2 and "is a URL" in said and len(list(tmp_path.iterdir())) == 1

@@ -1,5 +1,6 @@
 """What surrounds every command: its record, the flags of its workers, and its exit status."""
 
+import errno
 import functools
 import inspect
 import os
@@ -115,6 +116,8 @@ def _explained(error: BaseException) -> tuple[int, str]:
             STOPPED,
             f"Out of memory. Free some, or use fewer workers or a smaller input. {_KEPT}",
         )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return STOPPED, f"The disk is full. Make room. {_KEPT}"
     if isinstance(error, InputError):
         return BAD_INPUT, str(error)
     if hasattr(error, "format_message"):

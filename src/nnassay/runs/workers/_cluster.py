@@ -84,6 +84,8 @@ def on_ray(
         InputError: If the extra `ray` is not installed; and from an assay, if the cluster cannot
             be reached.
     """
+    if not isinstance(address, str | None):
+        raise InputError(f"Ray's address cannot be {address!r}. Give it as HOST:PORT.")
     if not isinstance(cpus, int) or cpus < 1:
         raise InputError(f"A worker cannot have {cpus!r} CPUs. Give a whole number from 1.")
     if gpus is not None and not (
