@@ -64,7 +64,8 @@ def run(
 
 
 def _rules(size: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    on_mlp = _ON_MLP | ({"ep-displacement": _SWEEP} if size == "full" else {})
     for network, width in _WIDTHS[size].items():
-        for rule in _ON_MLP if network == "mlp" else _ON_OTHERS:
-            sweep = _ON_MLP[rule] if network == "mlp" else {}
+        for rule in on_mlp if network == "mlp" else _ON_OTHERS:
+            sweep = on_mlp[rule] if network == "mlp" else {}
             yield rule, {"architecture": network, "width": width} | sweep
