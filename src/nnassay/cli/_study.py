@@ -31,7 +31,7 @@ def study(
     Studies:
       graft-lm        task vectors between GPT-2 and SmolLM2
       graft-toy       a skill between small transformers, with every control
-      audit           six learning rules beside their frozen twins
+      audit           learning rules beside their frozen-blocks baselines
       forecast        the gap of feedback alignment, foretold from its first steps
       floating-point  networks whose computed gradient is anything one likes
       store           why a model with a memory store fails on new objects

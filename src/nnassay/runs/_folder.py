@@ -21,7 +21,7 @@ from nnassay.evidence import to_table
 from nnassay.runs import _files
 from nnassay.runs._files import CHECKSUMS, Checksums, sha256_of
 from nnassay.runs._job import Artifact, Checkpoint, Job, Output
-from nnassay.runs._manifest import FORMAT, Manifest, command_for
+from nnassay.runs._manifest import FORMAT, Manifest, command_for, determinism_flags
 from nnassay.verdicts import Claim
 
 # What a start that was killed early, or a file browser, may leave in an otherwise empty folder.
@@ -157,6 +157,13 @@ class RunFolder:
             for path in self.path.glob(pattern):
                 path.unlink()
         self.checksums.save()
+
+    def check_probes(self, before: dict[str, list[float | None]], now: Manifest) -> None:
+        """Raises unless probes that a job stored, outside the manifest, came out the same again."""
+        stored = self.manifest().model_copy(update={"probes": before})
+        now = now.model_copy(update={"determinism": determinism_flags()})
+        if changes := list(stored.changed_probes(now)):
+            self._refuse(changes)
 
     def _doubt(
         self,

@@ -47,6 +47,7 @@ __all__ = [
     "features_last",
     "fingerprint",
     "frozen_baseline",
+    "is_built_in",
     "logits_of",
     "plain_mlp",
     "read_mlp",
@@ -72,16 +73,25 @@ RULES: dict[str, Callable[[], Rule]] = {
 """`-raw` leaves a credit as it is, where the source normalizes it."""
 
 
+def is_built_in(rule: Rule) -> bool:
+    return type(rule).__module__.startswith(f"{__name__}.")
+
+
 def rule_of(source: object) -> Rule:
     """The rule that a name, a class or an instance stands for."""
-    if isinstance(source, Rule):
-        return source
-    if isinstance(source, type) and issubclass(source, Rule):
-        with blamed_on(f"{source.__name__}()", "Make the rule yourself, and give that."):
-            return source()
     if isinstance(source, str) and source.casefold() in RULES:
         return RULES[source.casefold()]()
-    raise InputError(
-        f"There is no rule {source!r}. Use {', '.join(RULES)}, a subclass of nnassay.Rule, "
-        "or in Python a trained torch.nn.Module."
-    )
+    if isinstance(source, type) and issubclass(source, Rule):
+        with blamed_on(f"{source.__name__}()", "Make the rule yourself, and give that."):
+            source = source()
+    kind = type(source).__name__
+    if not isinstance(source, Rule):
+        what = repr(source) if isinstance(source, str) else f"of the type {kind}"
+        raise InputError(
+            f"There is no rule {what}. Use {', '.join(RULES)}, or a subclass of nnassay.Rule."
+        )
+    if not hasattr(source, "normalize"):
+        raise InputError(f"The rule {kind} was not set up. Call super().__init__() in its own.")
+    if not isinstance(source.name, str):
+        raise InputError(f"The rule {kind} has the name {source.name!r}. Give it a string.")
+    return source

@@ -18,6 +18,7 @@ from nnassay.sites import tensors_hash
 from nnassay.training._batches import Batches
 from nnassay.training._chain import Chain
 from nnassay.training._networks import NETWORKS, built_by
+from nnassay.training._probes import fingerprint
 from nnassay.training._rule import Rule, Step, credits_of
 
 
@@ -118,21 +119,36 @@ class Training:
             moments[int(index)][part] = torch.tensor(arrays[name])
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
 
-    def probe(self) -> tuple[list[Tensor], list[Tensor]]:
-        """What the network and the rule give on one batch, at several points of the schedule.
+    def probe_rule(self, inputs: Tensor, labels: Tensor) -> list[float | None]:
+        """A fingerprint of the credits and the rule's loss, at several points of the schedule.
 
         No step is taken: AdamW's first one magnifies rounding, which differs between machines.
         """
-        batch, of_network, of_rule = next(self._batches.epoch(0)), [], []
+        torch.manual_seed(0)
+        seen = []
         for progress in (0, 0.25, 0.5, 0.75, 0.99, 1):
             # At 1 the rule is measured, and before that it trains.
             self._both.train(progress < 1)
-            step = Step(self.network, *batch, progress)
-            of_network += [step.states[-1], step.error]
-            of_rule += credits_of(self.rule, step)
+            step = Step(self.network, inputs, labels, progress)
+            seen += credits_of(self.rule, step)
             if progress < 1 and (own_loss := self.rule.loss(step)) is not None:
-                of_rule.append(own_loss)
-        return of_network, of_rule
+                seen.append(own_loss)
+        return fingerprint(seen)
+
+    def probe_network(self, inputs: Tensor, labels: Tensor) -> list[float | None]:
+        """A fingerprint of the states and of each layer's gradient, in both modes."""
+        torch.manual_seed(0)
+        seen = []
+        for mode in (True, False):
+            self._both.train(mode).zero_grad()
+            step = Step(self.network, inputs, labels)
+            step.assign(step.backprop())
+            seen += [*step.states, step.error]
+            # A layer at a time, since a single bias may have only rounding for a gradient.
+            for layer in self.network:
+                found = [p.grad.flatten() for p in layer.parameters() if p.grad is not None]
+                seen += [torch.cat(found)] if found else []
+        return fingerprint(seen)
 
     def _learn(self, step: Step, penalty: float) -> None:
         credits = credits_of(self.rule, step)
@@ -140,6 +156,11 @@ class Training:
         self._optimizer.zero_grad()
         step.assign(credits, penalty)
         if own_loss is not None:
+            if not self._helpers:
+                raise InputError(
+                    f"The rule {self.rule.name} has a loss, and no parameters to descend it. Make "
+                    "them in `prepare`, as attributes of the rule, or remove `loss`."
+                )
             torch.autograd.backward(own_loss, inputs=self._helpers)
         rate = self._recipe.rate * (1 + math.cos(math.pi * step.progress)) / 2
         self._optimizer.param_groups[0]["lr"] = rate

@@ -294,28 +294,38 @@ def test_bad_input_is_named(model, options, message):
 
 def test_a_folder_is_not_resumed_after_a_closure_or_an_attribute_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(nnassay.Result, "_write_report", lambda *_: None)
-    knobs = {"sign": 1, "steps": 1}
-    model, baseline = Net(), Net()
+    knobs, model, baseline = {"sign": 1}, Net(), Net()
     options = {"credit": lambda states, _: [knobs["sign"] * h for h in states], "probe": 2}
 
-    def again(folder, frozen):
-        return audit(model, (X, Y), frozen=frozen, out=tmp_path / folder, **options).findings
+    def again():
+        return audit(model, (X, Y), frozen=baseline, out=tmp_path, **options).findings
 
-    def trains(fresh):
-        train(fresh, knobs["steps"])
-
-    first = again("function", trains), again("module", baseline)
-    for holder, key, folder, frozen, name in [
-        (knobs, "steps", "function", trains, "frozen baseline"),
-        (vars(baseline.blocks[1]), "gain", "module", baseline, "frozen baseline"),
-        (knobs, "sign", "module", baseline, "credit"),
-        (vars(model.blocks[1]), "gain", "module", baseline, "model"),
+    first = again()
+    for holder, key, name in [
+        (vars(baseline.blocks[1]), "gain", "frozen baseline"),
+        (knobs, "sign", "credit"),
+        (vars(model.blocks[1]), "gain", "model"),
     ]:
         holder[key] *= 2
         with pytest.raises(nnassay.InputError, match=f"behaviour of {name} changed"):
-            again(folder, frozen)
+            again()
         holder[key] = 1
-    assert (again("function", trains), again("module", baseline)) == first
+    assert again() == first
+
+
+def test_a_baseline_that_a_function_trains_is_never_taken_from_the_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(nnassay.Result, "_write_report", lambda *_: None)
+    answers = [0, 2]
+
+    def trains(fresh):
+        fresh.head[1].bias.data[answers.pop(0)] = 100
+
+    for accuracy in (float((Y == 0).double().mean()), 0):
+        audit(Net(), (X, Y), frozen=trains, out=tmp_path)
+        rows = nnassay.load(tmp_path).evidence.query("role == 'baseline'")
+        assert rows["value"].mean() == pytest.approx(accuracy)
+    with pytest.raises(nnassay.InputError, match="the data changed"):
+        audit(Net(), (-X, Y), frozen=trains, out=tmp_path)
 
 
 def test_a_baseline_with_nan_logits_is_not_an_easy_one_to_beat():
@@ -326,6 +336,17 @@ def test_a_baseline_with_nan_logits_is_not_an_easy_one_to_beat():
     train(model, 30)
     for frozen in (diverges, Net((1, float("nan"), 1))):
         assert verdicts(audit(model, frozen=frozen))["depth-useful"] == "invalid"
+
+
+def test_a_credit_or_a_gradient_that_is_nan_gives_no_verdict():
+    def spoilt(states, error):
+        return [None, None, None, states[3].index_fill(0, torch.tensor([1]), torch.nan)]
+
+    assert verdicts(audit(Net(), (X, Y), credit=spoilt))["credit-aligned"] == "invalid"
+    model = Net()
+    model.head.register_forward_pre_hook(lambda _, given: given[0] + (0 * given[0]).sqrt())
+    found = verdicts(audit(model, (X, Y)))
+    assert (found["stays-finite"], found["reference-valid"]) == ("supported", "invalid")
 
 
 def test_examples_that_hold_lists_of_numbers_are_read_and_text_is_refused():

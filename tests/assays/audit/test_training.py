@@ -188,12 +188,26 @@ class Broken(nnassay.Rule):
         return step.no_such_thing
 
 
+class Unset(nnassay.Rule):
+    def __init__(self):
+        pass
+
+
+class NothingToLearn(Prepared):
+    def loss(self, step):
+        return step.losses.mean()
+
+
 @pytest.mark.parametrize(
     ("rule", "options", "message"),
     [
         ("dfx", {}, "no rule 'dfx'. Use bp, fa, dfa"),
         (Broken, {}, "rule broken raised AttributeError"),
         (nnassay.Rule, {}, "has no credit"),
+        (Unset, {}, r"Call super\(\).__init__"),
+        (Broken(name=5), {}, "has the name 5"),
+        ([nn.Identity()], {}, "no rule of the type Identity"),
+        (NothingToLearn, {}, "no parameters to descend it"),
         ([Broken(name="DFA"), "dfa"], {}, "Two rules have a name like"),
         ("dfa", {"data": (X.flatten(1), Y), "augment": True}, r"Give images as \(channels"),
         ("dfa", {"data": (torch.randn(60, 8, 8, 3), Y), "architecture": "vit"}, "Give images as"),
@@ -266,6 +280,46 @@ def test_a_folder_is_not_resumed_after_a_closure_changed(tmp_path, undrawn):
             again()
         knobs[knob] = 1
     assert again() == first
+
+
+def test_a_change_that_shows_only_after_training_or_only_in_a_gradient_is_met(tmp_path, undrawn):
+    knobs = {"most": 100, "slope": 1}
+
+    class Clipped(nnassay.Rule):
+        def credit(self, step):
+            # The blocks' weights start below 0.06.
+            size = step.blocks[0].weight.detach().abs().max().clamp(max=knobs["most"])
+            return [size * each for each in step.backprop()]
+
+    class Surrogate(nn.Linear):
+        def forward(self, x):
+            weight = self.weight + (knobs["slope"] - 1) * (self.weight - self.weight.detach())
+            return F.linear(x.flatten(1), weight)
+
+    def network():
+        block = nn.Linear(4, 4)
+        nn.init.uniform_(block.weight, -0.05, 0.05)
+        return nn.Sequential(Surrogate(32, 4), block, nn.Linear(4, 2))
+
+    def again():
+        return audit(Clipped(), architecture=network, rate=0.1, out=tmp_path).findings
+
+    first = again()
+    for knob, value, name in (("most", 0.06, "rule clipped"), ("slope", 2, "architecture")):
+        kept, knobs[knob] = knobs[knob], value
+        with pytest.raises(nnassay.InputError, match=f"behaviour of {name} changed"):
+            again()
+        knobs[knob] = kept
+    assert again() == first
+
+
+def test_a_rule_that_fails_late_in_training_is_named():
+    class Late(nnassay.Rule):
+        def credit(self, step):
+            return step.missing if 0.4 < step.progress < 0.5 else step.backprop()
+
+    with pytest.raises(nnassay.InputError, match=r"late or its network raised .* in epoch 2"):
+        audit(Late)
 
 
 def test_nan_logits_on_one_test_example_are_a_finding_wherever_it_lies():

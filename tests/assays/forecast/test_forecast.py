@@ -254,6 +254,15 @@ def test_outputs_that_are_not_finite_are_named_and_give_no_verdict():
     assert overflows.verdict == "invalid" and "before any step" in overflows.reason
 
 
+def test_an_activation_that_takes_only_a_few_examples_is_named():
+    class Eight(nn.Module):
+        def forward(self, z):
+            return z.view(8, -1)
+
+    with pytest.raises(nnassay.InputError, match="raised RuntimeError on all examples"):
+        forecast(chain(Eight()))
+
+
 def test_more_steps_wait_no_more_often_for_the_device():
     class Waits(torch.overrides.TorchFunctionMode):
         count = 0

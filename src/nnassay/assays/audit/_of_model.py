@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from nnassay._errors import InputError, blamed_on
 from nnassay._seeds import derive_seed, digest
@@ -20,7 +21,8 @@ from nnassay.data import check_labels, labels_of
 from nnassay.data.examples import read_examples
 from nnassay.data.items import Items, items_of
 from nnassay.models import Holder, code_hash, evaluating
-from nnassay.runs import Dispatcher, Job, Manifest, Needs, Output, Result, Runner, Stage
+from nnassay.runs import Dispatcher, Job, Manifest, Needs, Output, Result, RunFolder, Runner, Stage
+from nnassay.sites import tensors_hash
 from nnassay.training import (
     Chain,
     Inputs,
@@ -54,7 +56,7 @@ class _Context:
 
     subject: Subject
     chain: Chain
-    baseline: nn.Module | float | None
+    baseline: Frozen | None
     items: Items
     order: Tensor
     at_once: int
@@ -94,10 +96,11 @@ def audit_model(
         order, probe = shuffled(len(items), config.seed), config.probe or max(at_once, 2)
         traced = None if credit is None else chain.trace(*items[order[:probe].numpy()].read())
         credits = _credits(credit, traced) if credit and traced else {}
-        baseline = _baseline(frozen, chain, few, config.seed)
-        arm = "blocks frozen" if isinstance(baseline, nn.Module) else baseline
+        if isinstance(frozen, nn.Module):
+            checked_logits(frozen, few)
+        arm = frozen if isinstance(frozen, float | int | None) else "blocks frozen"
         subject = Subject(_NAME, _NAME, {"model": holder.name}, arm, tuple(credits))
-        context = _Context(subject, chain, baseline, items, order, at_once, traced, credits)
+        context = _Context(subject, chain, frozen, items, order, at_once, traced, credits)
 
         what = {"model": holder.name, "blocks": list(chain.blocks), "step": step}
         used = {"device": holder.device, "dtype": holder.dtype, "probe": probe}
@@ -106,7 +109,7 @@ def audit_model(
             config=what | config.model_dump(mode="json") | config.thresholds | used,
             hashes={
                 **holder.hashes(),
-                "examples": items.digest(),
+                "data": _data_hash(*items.source),
                 "credit": code_hash(credit),
                 "frozen baseline": code_hash(frozen),
                 "earlier audits": digest(history),
@@ -115,14 +118,25 @@ def audit_model(
             details={"examples": len(items), "subjects": [asdict(subject)]},
             notes=list(_notes(context, notes, found=blocks is None)),
         )
-        return runner.run(
-            [Stage("test", _jobs(context, config, step, history))],
-            Dispatcher(context),
+        run = partial(
+            Runner.run,
+            plan=[Stage("test", _jobs(context, config, step, history))],
+            measure=Dispatcher(context),
             manifest=manifest,
             claims=claims_for(subject, config.thresholds),
             schema=SCHEMA,
             layout=layout,
         )
+        if runner.out is None or isinstance(frozen, nn.Module) or not callable(frozen):
+            return run(runner)
+        # No probe shows that a function still trains as it did, so the audit is made anew.
+        RunFolder(runner.out).check_usable(manifest)
+        return runner.saved(run(replace(runner, out=None)))
+
+
+def _data_hash(inputs: Inputs, labels: Tensor) -> str:
+    columns = {keystr(path): each for path, each in tree_leaves_with_path(inputs)}
+    return tensors_hash(columns | {"labels": labels})
 
 
 def _jobs(context: _Context, config: ModelConfig, step: int, history: list[Row]) -> list[Job]:
@@ -133,7 +147,7 @@ def _jobs(context: _Context, config: ModelConfig, step: int, history: list[Row])
         job("health", "growth, gradient and drift", _stability, step=step, history=history),
         job("accuracy", "accuracy", _accuracy, frozen=False),
     ]
-    if isinstance(context.baseline, nn.Module):
+    if callable(context.baseline):
         jobs.append(job("frozen", "the baseline with frozen blocks", _accuracy, frozen=True))
     return jobs + [
         job(f"layer-{at}", f"the credit at layer {at}", _credit, layer=at, draws=config.draws)
@@ -152,7 +166,9 @@ def _stability(context: _Context, job: Job, needs: Needs) -> Output:
 def _accuracy(context: _Context, job: Job, needs: Needs) -> Output:
     torch.manual_seed(job.seed)
     model = context.baseline if job.params["frozen"] else context.chain.model
-    assert isinstance(model, nn.Module)
+    if not isinstance(model, nn.Module):
+        assert callable(model)
+        model = frozen_baseline(context.chain, model)
     rows = accuracy_rows(model, context.fetch, context.order, context.at_once)
     return Output(context.subject.labelled(rows, frozen=job.params["frozen"]))
 
@@ -206,18 +222,6 @@ def _checked_frozen(given: Any) -> Frozen | None:
             "its accuracy from 0 to 1, or a function that trains the model that it is given."
         )
     return float(value)
-
-
-def _baseline(
-    frozen: Frozen | None, chain: Chain, few: Inputs, seed: int
-) -> nn.Module | float | None:
-    """A function runs on a resumed folder too: nothing less shows that it still trains alike."""
-    if isinstance(frozen, nn.Module):
-        checked_logits(frozen, few)
-    elif callable(frozen):
-        torch.manual_seed(derive_seed(seed, "frozen"))
-        return frozen_baseline(chain, frozen)
-    return frozen
 
 
 def _probes(context: _Context) -> dict[str, list[float | None]]:

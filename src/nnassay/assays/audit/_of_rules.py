@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -25,7 +26,18 @@ from nnassay.assays.audit._page import layout
 from nnassay.data import DataSet, Examples, load_data_set
 from nnassay.data.examples import data_set_from
 from nnassay.models import code_hash
-from nnassay.runs import Dispatcher, Job, Manifest, Needs, Output, Result, Runner, Stage, slug
+from nnassay.runs import (
+    Dispatcher,
+    Job,
+    Manifest,
+    Needs,
+    Output,
+    Result,
+    RunFolder,
+    Runner,
+    Stage,
+    slug,
+)
 from nnassay.sites import preserved, usable_device, weights_hash
 from nnassay.training import (
     Batches,
@@ -36,7 +48,7 @@ from nnassay.training import (
     Training,
     check_training,
     credits_of,
-    fingerprint,
+    is_built_in,
     rule_of,
     spread,
 )
@@ -49,15 +61,36 @@ MAX_SIZE = 1 << 28
 _OWN_SETTINGS = ("architecture", "depth", "width", "epochs", "rate", "penalties")
 _CHANNELS = (1, 3, 4)
 
+_Probe = Callable[[Training, Tensor, Tensor], list[float | None]]
+_Probed = dict[str, list[float | None]]
+
 
 @dataclass(frozen=True)
 class _Treatment:
-    """One rule on one network, with one penalty."""
+    """One rule on one network, with one penalty.
+
+    Attributes:
+        probes: Of the user's code in it, by what a message calls that code.
+    """
 
     subject: Subject
     rule: Rule
     recipe: Recipe
     penalty: float
+    probes: Mapping[str, _Probe]
+
+    def blamed(self, when: str) -> AbstractContextManager[None]:
+        """The user's code may pass the trial step, and fail later."""
+        if is_built_in(self.rule) and not callable(self.recipe.architecture):
+            return nullcontext()
+        who, fix = f"The rule {self.rule.name} or its network", "Correct it, and start a new run."
+        return blamed_on(who, fix, when=when, but=torch.OutOfMemoryError)
+
+    def probed(self, training: Training, batches: Batches) -> _Probed:
+        """It may move buffers, so the training is of no use afterwards."""
+        few = batches.test(spread(batches.test_size))
+        with self.blamed("on a few examples"):
+            return {name: probe(training, *few) for name, probe in self.probes.items()}
 
 
 @dataclass(frozen=True)
@@ -84,7 +117,8 @@ class _Context:
 def audit_rules(given: Any, data: Any, test: Any, config: RuleConfig, runner: Runner) -> Result:
     networks = _rules_by_network(given, config)
     data = _data_set(data, test, config.seed).with_test()
-    treatments, configs, probes = [], {}, {}
+    treatments, configs = [], {}
+    probes: _Probed = {}
     hashes, notes = {"data": data.digest}, list(data.notes)
     with preserved(), torch.inference_mode(False), torch.enable_grad():
         for network, rules in networks.items():
@@ -93,35 +127,70 @@ def audit_rules(given: Any, data: Any, test: Any, config: RuleConfig, runner: Ru
             few = _batches(_few_of(data), own)
             on = f" on the {network}" if len(networks) > 1 else ""
             for rule, settings in rules:
+                name = f"rule {rule.name}{on}"
                 fix = f"Check that rule and network fit examples of shape {few.shape}."
                 with blamed_on(f"A training step by the rule {rule.name}", fix):
                     check_training(rule, few, recipe, own.seed, max(settings.penalties))
                     fresh = Training(rule, few, recipe, own.seed)
                     built = digest(str(fresh.network), weights_hash(fresh.network))
-                    outputs, credits = fresh.probe()
-                hashes[f"rule {rule.name}{on}"] = code_hash(rule)
-                probes[f"rule {rule.name}{on}"] = fingerprint(credits)
-                for penalty in settings.penalties:
-                    subject = _subject(
-                        rule.name, penalty, network, len(fresh.network) - 2, bool(on)
-                    )
-                    treatments.append(_Treatment(subject, rule, recipe, penalty))
+                    depth, due = len(fresh.network) - 2, _probes_for(name, rule, recipe)
+                    for penalty in settings.penalties:
+                        subject = _subject(rule.name, penalty, network, depth, bool(on))
+                        treatments.append(_Treatment(subject, rule, recipe, penalty, due))
+                    probes |= treatments[-1].probed(fresh, few)
+                hashes[name] = code_hash(rule)
             if callable(own.architecture):
-                hashes["network"], probes["architecture"] = built, fingerprint(outputs)
-                first_weights = {weights_hash(recipe.network(few, seed)) for seed in range(2)}
-                if own.seeds > 1 and len(first_weights) == 1:
-                    notes.append(
-                        "The architecture gives every seed the same first weights, so the findings "
-                        "hold for those weights only. Let it build a new network, and set no seed."
-                    )
+                hashes["network"] = built
+                notes += _shared_weights_note(recipe, few, own.seeds)
         context = _Context(data, own, treatments)
+        plan = _plan(context)
+        manifest = _manifest(context, configs, hashes=hashes, probes=probes, notes=notes)
+        if runner.out is not None:
+            _replay_trained(context, plan[0].jobs, manifest, RunFolder(runner.out))
         return runner.run(
-            _plan(context),
+            plan,
             Dispatcher(context),
-            manifest=_manifest(context, configs, hashes=hashes, probes=probes, notes=notes),
+            manifest=manifest,
             claims=[c for each in treatments for c in claims_for(each.subject, config.thresholds)],
             schema=SCHEMA,
             layout=layout,
+        )
+
+
+def _probes_for(name: str, rule: Rule, recipe: Recipe) -> dict[str, _Probe]:
+    """Built-in code reads nothing but its settings, and so needs none."""
+    if not is_built_in(rule):
+        return {name: Training.probe_rule}
+    if callable(recipe.architecture) and rule.name == "bp":
+        return {"architecture": Training.probe_network}
+    return {}
+
+
+def _replay_trained(
+    context: _Context, trainings: Sequence[Job], manifest: Manifest, folder: RunFolder
+) -> None:
+    """Probes the stored networks too, since a limit in the code may bind only once they learn."""
+    folder.check_usable(manifest)
+    before: _Probed = {}
+    now: _Probed = {}
+    for job in trainings:
+        names = context.treatments[job.params["treatment"]].probes.keys()
+        if names <= now.keys() or not folder.is_done(job):
+            continue
+        if stored := folder.artifact(job).facts.get("probes"):
+            treatment, training = context.start(job)
+            training.restore(folder.artifact(job).arrays)
+            before |= stored
+            now |= treatment.probed(training, context.batches)
+    if before:
+        folder.check_probes(before, manifest.model_copy(update={"probes": now}))
+
+
+def _shared_weights_note(recipe: Recipe, batches: Batches, seeds: int) -> Iterator[str]:
+    if seeds > 1 and len({weights_hash(recipe.network(batches, seed)) for seed in (0, 1)}) == 1:
+        yield (
+            "The architecture gives every seed the same first weights, so the findings hold for "
+            "those weights only. Let it build a new network, and set no seed."
         )
 
 
@@ -163,24 +232,23 @@ def _train(context: _Context, job: Job, needs: Needs) -> Output:
     rows, facts, frozen = so_far.rows, so_far.facts, job.params["frozen"]
     probe = context.batches.test(context.order[: context.config.probe])
     while facts["epochs"] != treatment.recipe.epochs and not facts["diverged"]:
-        loss = training.epoch(facts["epochs"], 0.0 if frozen else treatment.penalty)
+        with treatment.blamed(f"in epoch {facts['epochs'] + 1}"):
+            loss = training.epoch(facts["epochs"], 0.0 if frozen else treatment.penalty)
         facts = {"epochs": facts["epochs"] + 1, "diverged": not math.isfinite(loss)}
         seen = [{"metric": "loss", "value": loss}, *history_rows(training.chain.trace(*probe))]
         when = {"split": "history", "seed": job.seed, "step": facts["epochs"]}
         rows += treatment.subject.labelled(seen, frozen=frozen, **when)
         job.checkpoint.save(Output(rows, training.arrays(optimizer=True), facts))
-    return Output(rows, training.arrays(optimizer=False), facts)
+    arrays = {name: each.copy() for name, each in training.arrays(optimizer=False).items()}
+    probes = {} if frozen or facts["diverged"] else treatment.probed(training, context.batches)
+    return Output(rows, arrays, facts | {"probes": probes})
 
 
 def _test(context: _Context, job: Job, needs: Needs) -> Output:
     treatment, training = context.start(job)
     training.restore(needs["trained"].arrays)
-    config, order, fetch, chain = (
-        context.config,
-        context.order,
-        context.batches.test,
-        training.chain,
-    )
+    config, order, chain = context.config, context.order, training.chain
+    fetch = context.batches.test
     rows = accuracy_rows(training.network, fetch, order, config.batch_size)
     fault = None
     if (facts := needs["trained"].facts)["diverged"]:
@@ -195,7 +263,8 @@ def _test(context: _Context, job: Job, needs: Needs) -> Output:
             failed = fault and row["metric"] == "non-finite"
             rows.append(row | {"value": 1.0, "note": fault} if failed else row)
         probe = fetch(order[: config.probe])
-        credits = credits_of(training.rule, Step(training.network, *probe))
+        with treatment.blamed("after training"):
+            credits = credits_of(training.rule, Step(training.network, *probe))
         trace = chain.trace(*probe)
         generator = torch.Generator().manual_seed(derive_seed(job.seed, "nulls"))
         for at, credit in enumerate(credits):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError
+from nnassay._errors import InputError, blamed_on
 from nnassay._seeds import derive_seed, digest
 from nnassay.assays.forecast._claims import (
     BASELINE,
@@ -200,7 +200,10 @@ def _own_networks(
         )
     _check_size(len(x), [inputs.shape[1], *hidden, outputs])
     for init, each in enumerate(own):
-        if not (finite := MlpState(each, inputs, y).residual.isfinite().all(dim=1)).all():
+        fix = "Let its activations take any number of them."
+        with blamed_on("The model", fix, when="on all examples", but=torch.OutOfMemoryError):
+            finite = MlpState(each, inputs, y).residual.isfinite().all(dim=1)
+        if not finite.all():
             raise InputError(
                 f"The model's output on example {int(finite.byte().argmin())} is NaN or infinite"
                 f"{f' at initialization {init}' if len(own) > 1 else ''}, before any training. "
