@@ -1,6 +1,7 @@
 """Status 1 means that a required claim is not supported, and nothing else does."""
 
 import errno
+import io
 import os
 import subprocess
 import sys
@@ -88,6 +89,12 @@ def test_a_required_claim_that_was_not_tested_is_not_supported(tmp_path, capsys)
     with pytest.raises(typer.Exit) as caught:
         conclude(nnassay.compare(ROWS), tmp_path, ["transfers"])
     assert caught.value.exit_code == 1 and "did not test" in capsys.readouterr().out
+
+
+def test_a_label_that_the_terminal_cannot_show_is_escaped(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    conclude(nnassay.compare(ROWS.assign(arm=ROWS["arm"] + "é")), tmp_path, None)
+    assert rb"ours\xe9" in sys.stdout.buffer.getvalue()
 
 
 def test_a_tilde_that_the_shell_left_is_the_home_folder(command, monkeypatch, tmp_path):

@@ -1,7 +1,5 @@
 """Shows a result in the terminal, and turns it into the exit status."""
 
-import io
-import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +13,7 @@ if TYPE_CHECKING:
 
 _COLOURS = {"supported": "green", "refuted": "red", "inconclusive": "yellow", "invalid": "magenta"}
 _STYLES = {
-    r"^(?!note)[\w-]+:( [a-z][\w-]*)?": "bold",
+    r"^(?!note|Report)[\w-]+:( [a-z][\w-]*)?": "bold",
     **{rf"^{word}(?=:)|(?<=[:,;] )\d+ {word}\b": colour for word, colour in _COLOURS.items()},
     r"^note: .*": "dim",
 }
@@ -33,12 +31,13 @@ def conclude(result: "Result", folder: Path, required: list[str] | None) -> None
     from rich.padding import Padding
     from rich.text import Text
 
-    # A terminal or a log need not be able to show every character of the user's labels.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(highlight=False)
     wraps = console.is_terminal
-    for line in str(result).split("\n"):
+    # A terminal or a log need not be able to show every character of the user's labels.
+    shown = f"{result}\nReport: {folder / 'report.html'}".encode(
+        console.encoding, "backslashreplace"
+    )
+    for line in shown.decode(console.encoding).split("\n"):
         text = Text(line.removeprefix("  ") if wraps else line)
         if line.startswith("  ") and wraps:
             console.print(Padding(text, (0, 2), expand=False))
@@ -46,7 +45,6 @@ def conclude(result: "Result", folder: Path, required: list[str] | None) -> None
         for pattern, style in _STYLES.items():
             text.highlight_regex(pattern, style)
         console.print(text, soft_wrap=True)
-    console.print(Text(f"Report: {folder / 'report.html'}"), soft_wrap=True)
     for name in required or ():
         verdicts = {each.verdict for each in result.findings if each.claim == name}
         if not verdicts:
