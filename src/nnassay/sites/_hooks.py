@@ -94,7 +94,8 @@ def _hooked(roots: list[nn.Module], taps: list["_Tap"], mask: Tensor | None) -> 
     passes = _Passes()
     followers: dict[tuple[nn.Module, bool], Follower] = {}
     with ExitStack() as stack:
-        if any(_is_compiled(module) for tap in taps for module in tap.chain):
+        held = [module for tap in taps for module in tap.chain] if taps else roots[0].modules()
+        if any(map(_is_compiled, held)):
             # A graph that was compiled earlier would run without the new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # A transformers model is often run without its head, or from inside the user's module.
