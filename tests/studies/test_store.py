@@ -12,13 +12,10 @@ from hypothesis import strategies as st
 
 import nnassay
 from nnassay.data import bank_prose
-from nnassay.studies.store import _probes, _variants, _world
-from nnassay.studies.store._config import StoreConfig
-from nnassay.studies.store._corpus import FromFile, Generated, fine_tuning
-from nnassay.studies.store._heads import PointerHeads
-from nnassay.studies.store._model import StoreModel
-from nnassay.studies.store._store import read
-from nnassay.studies.store._world import IDS, NOTHING, WORDS
+from nnassay.studies.store import _claims, _study, _texts
+from nnassay.studies.store._claims import StoreConfig
+from nnassay.studies.store._model import PointerHeads, StoreModel, read
+from nnassay.studies.store._texts import IDS, NOTHING, WORDS, FromFile, Generated, fine_tuning
 
 shapes = st.tuples(st.integers(1, 4), st.integers(1, 30), st.integers(0, 2**31))
 
@@ -65,7 +62,7 @@ def test_the_store_takes_as_many_operations_for_any_batch_and_length():
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize("variant", [_variants.STORE, _variants.POINTER], ids=lambda v: v.heads)
+@pytest.mark.parametrize("variant", [_claims.STORE, _claims.POINTER], ids=lambda v: v.heads)
 @pytest.mark.parametrize("with_oracle", [False, True])
 def test_a_later_token_changes_no_earlier_logit(variant, with_oracle):
     model, injected = model_of(variant), []
@@ -93,7 +90,7 @@ def test_pointer_heads_give_only_words_of_the_context_so_far():
 
 def test_a_story_too_long_for_the_context_is_an_error(command, tmp_path):
     with pytest.raises(nnassay.InputError, match="41 tokens, and the context holds 40"):
-        model_of(_variants.STORE)(torch.ones(1, 41, dtype=torch.long))
+        model_of(_claims.STORE)(torch.ones(1, 41, dtype=torch.long))
     (tmp_path / "short.toml").write_text("context = 36")
     config = ("--config", tmp_path / "short.toml")
     status, _, err = command("study", "store", *config, "--out", tmp_path / "run")
@@ -101,28 +98,28 @@ def test_a_story_too_long_for_the_context_is_an_error(command, tmp_path):
 
 
 def test_the_oracle_reads_each_answer_and_counterfactuals_are_counterfactual():
-    for name, probes in _probes.story_strata(200, Random(0)).items():
+    for name, probes in _study.story_strata(200, Random(0)).items():
         rows, asked = torch.arange(200), probes["asked"]
         answers, objects = probes["tokens"][rows, asked + 1], probes["tokens"][rows, asked - 1]
         assert read(probes["operations"])[rows, asked].equal(answers)
-        assert probes["tokens"].shape[1] == _world.LONGEST_STORY
+        assert probes["tokens"].shape[1] == _texts.LONGEST_STORY
         pairs = {(WORDS[thing], WORDS[c]) for thing, c in zip(objects, answers, strict=True)}
-        known = _world.HELD_OUT if "held-out" in name else _world.SEEN
-        assert {thing for thing, _ in pairs} == {*(_world.GENERIC if "normal" in name else known)}
-        assert not pairs & _world.PRIORS.items()
+        known = _texts.HELD_OUT if "held-out" in name else _texts.SEEN
+        assert {thing for thing, _ in pairs} == {*(_texts.GENERIC if "normal" in name else known)}
+        assert not pairs & _texts.PRIORS.items()
 
 
 def test_no_training_text_gives_the_held_out_answer_away(tmp_path):
     (tmp_path / "text.txt").write_text(" The Sea and the moon. ".join(bank_prose()))
     from_file, rng = FromFile.read(tmp_path / "text.txt", 40), Random(0)
-    held_out = {IDS[name] for name in _world.HELD_OUT}
+    held_out = {IDS[name] for name in _texts.HELD_OUT}
     assert held_out <= set(from_file.tokens)
     for corpus in (Generated(), from_file):
         assert not held_out & {t for _ in range(2000) for t in fine_tuning(corpus, rng).tokens}
     words = [WORDS[token] for _ in range(2000) for token in Generated().pretraining(rng).tokens]
     said = set(zip(words, words[2:], strict=False))
-    colours = {pair for pair in said if pair[0] in _world.PRIORS and pair[1] in _world.COLOURS}
-    assert colours == _world.PRIORS.items()
+    colours = {pair for pair in said if pair[0] in _texts.PRIORS and pair[1] in _texts.COLOURS}
+    assert colours == _texts.PRIORS.items()
 
 
 def test_the_smoke_size_reports_every_arm_and_is_invalid_untrained(command, tmp_path):

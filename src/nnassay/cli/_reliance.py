@@ -1,31 +1,75 @@
 """`nnassay reliance`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from nnassay._errors import InputError
 from nnassay.cli import _options as shared
 from nnassay.cli._verdicts import check_required, conclude
 
 
 def reliance(
     *,
-    model: Annotated[str, Option(metavar="MODEL", help="The base model: a hub name or folder.")],
-    adapter: Annotated[
-        Path, Option(metavar="DIR", help="The folder with adapter_model.safetensors.")
+    model: Annotated[
+        str,
+        Option(metavar="MODEL", help="A hub name or folder. With --adapter, the adapter's base."),
     ],
+    adapter: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The add-on is this folder's adapter_model.safetensors."),
+    ] = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="The add-on is a fine-tune, which started from this model."),
+    ] = None,
+    context: Annotated[
+        bool, Option("--context", help="The add-on is each item's context, such as a passage.")
+    ] = False,
     task: shared.Tasks,
     out: shared.Out,
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="NAME_OR_FILE", help="A task that the add-on must not harm. Repeatable."),
+    ] = None,
+    field: shared.Field = None,
     reference: Annotated[
         str | None,
-        Option(metavar="MODEL", help="A model trained on the same data with no adapter."),
+        Option(metavar="MODEL", help="A model trained on the same data without the add-on."),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        Option(metavar="NAME", help="contains or f1, on generated text. [default: by item's kind]"),
     ] = None,
     shots: Annotated[
         int | None, Option(metavar="N", help="Examples in a prompt. [default: 0]")
     ] = None,
-    template: shared.Template = None,
-    margin: shared.AccuracyMargin = None,
+    template: Annotated[
+        str | None,
+        Option(
+            metavar="TEXT",
+            parser=lambda typed: typed.replace(r"\n", "\n").replace(r"\t", "\t"),
+            help="How a prompt is written, with {input}, and perhaps {context} and {output}. "
+            r"[default: as it stands; for an adapter's pairs, ' {input} -> {output}\n']",
+        ),
+    ] = None,
+    chat: Annotated[
+        bool | None,
+        Option(
+            "--chat/--no-chat",
+            show_default=False,
+            help="Use the tokenizer's chat template. [default: yes, but for an adapter's pairs]",
+        ),
+    ] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    margin: Annotated[
+        float | None, Option(metavar="X", help="The smallest gain worth a claim. [default: 0.1]")
+    ] = None,
+    retain_margin: Annotated[
+        float | None,
+        Option(metavar="X", help="The largest loss on --keep that is no harm. [default: 0.05]"),
+    ] = None,
     max_test: Annotated[
         int | None, Option(metavar="N", help="Most items to score in a stratum. [default: 1000]")
     ] = None,
@@ -39,26 +83,36 @@ def reliance(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Does a model lean on its PEFT adapter, and does that hurt it?
+    """Does a model lean on its context, adapter or fine-tune, and does that hurt it?
 
-    Each task is a stratum, scored with the adapter on and off.
+    Give one of --context, --adapter and --base. Each task is a stratum, scored with the add-on on
+    and off.
 
     \b
-    Claims: helps, overrides; with --reference, path-degraded
+    Claims: helps, overrides; with --keep, retains; with --reference,
+    path-degraded; with --context, content-matters and, if the items
+    have a gold_context, interface-fails
 
     \b
     Example:
-      nnassay reliance --model openai-community/gpt2 --adapter my-lora \\
-        --task morph --task my-pairs.csv --out runs/lora
+      nnassay reliance --model openai-community/gpt2 --context \\
+        --task questions.jsonl --out runs/context
     """
-    from nnassay.assays.reliance import reliance_of_adapter, testable_claims
+    from nnassay.assays.reliance import _claims as claims
+    from nnassay.assays.reliance import reliance as run
+    from nnassay.data import parse_fields
 
-    check_required(require, testable_claims(reference=reference is not None))
     settings = shared.settings_from(
         config,
+        context=context or None,
+        fields=parse_fields(field) or None,
+        metric=metric,
         shots=shots,
         template=template,
+        chat=chat,
+        system=system,
         margin=margin,
+        retain_margin=retain_margin,
         max_test=max_test,
         any_base=any_base or None,
         seed=seed,
@@ -66,8 +120,17 @@ def reliance(
         dtype=dtype,
         workers=workers,
     )
-    processes = settings.pop("workers", 1)
-    result = reliance_of_adapter(
-        model, adapter, task, settings, reference=reference, out=out, workers=processes
-    )
+    apart = {name: settings.pop(name) for name in ("metric", "workers") if name in settings}
+    # A key of the file must never be taken for one of the function's other arguments.
+    checked = claims.LanguageConfig.of(settings)
+    if [adapter is not None, base is not None, checked.context].count(True) != 1:
+        raise InputError("Name the add-on with exactly one of --context, --adapter and --base.")
+    arms = [claims.ON, claims.OFF, *([claims.REFERENCE] if reference else [])]
+    arms += [claims.ORACLE, claims.SHAM] if checked.context else []
+    testable = claims.possible([arm.name for arm in arms])
+    check_required(require, [*testable, *([claims.RETAINS] if keep else [])])
+    given: dict[str, Any] = {"adapter": adapter, "base": base, "reference": reference}
+    result = run(model, task, keep=keep or None, out=out, **given, **apart, **checked.model_dump())
     conclude(result, out, require)
+    # Only the items tell whether there is an oracle or a sham.
+    check_required(require, dict.fromkeys(each.claim for each in result.findings if each.verdict))

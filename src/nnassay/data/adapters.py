@@ -76,6 +76,25 @@ class Adapter:
                 ) from None
         return [f"PEFT warns of {_CONFIG}: {each.message}" for each in caught]
 
+    def tokenizer(self, of_base: Any) -> Any:
+        """The one saved beside it, which may have other tokens or another chat template."""
+        if not (self.folder / "tokenizer_config.json").is_file():
+            return of_base
+        import transformers
+
+        fix = "Save it there again, or remove its files to use the base model's."
+        try:
+            own = transformers.AutoTokenizer.from_pretrained(
+                folder_here(self.folder), trust_remote_code=False
+            )
+        except Exception as error:  # tokenizers share no base class of errors
+            raise InputError(
+                f"Cannot load the tokenizer in {self.folder}: {first_line(error)}. {fix}"
+            ) from error
+        if len(own) <= len(own.get_added_vocab()):
+            raise InputError(f"The tokenizer in {self.folder} has lost its vocabulary. {fix}")
+        return own
+
     def put_on(self, module: Any, name: str) -> Any:
         """The `PeftModel`. PEFT itself only warns of weights that it misses or leaves over."""
         peft = _import_peft()
@@ -84,12 +103,17 @@ class Adapter:
                 f"{name} does not fit on the devices at hand, and an adapter cannot be put on "
                 "offloaded weights. Use more GPUs, a smaller dtype, or the device cpu."
             )
+        if getattr(module, "peft_config", None):
+            raise InputError(
+                f"{name} holds an adapter beside its weights. Give the base model's own folder."
+            )
         made_for = f", {self.base}" if self.base not in ("", name) else ""
         misfit = f"The adapter {self.folder} does not fit {name}"
         fix = f"Give the base model that it was made for{made_for}."
         # Each weight is copied to its layer's device, of which a model may have several.
         folder, options = folder_here(self.folder), {"torch_device": "cpu"}
         try:
+            grown = self._resize(module)
             with warnings.catch_warnings(action="ignore"):
                 adapted = peft.PeftModel.from_pretrained(module, folder, **options)
                 keys = adapted.load_adapter(folder, "default", **options)
@@ -101,7 +125,43 @@ class Adapter:
         # PEFT loads a prompt's embeddings apart, and 0.17 lists them as left over all the same.
         if extra := [key for key in keys.unexpected_keys if key != "prompt_embeddings"]:
             raise InputError(f"{misfit}: there is no place for {extra[0]}. {fix}")
+        if grown and _lacks_rows(adapted):
+            raise InputError(
+                f"The adapter {self.folder} adds {grown} token(s), and holds only some of their "
+                "weights. Save it again with save_pretrained(..., save_embedding_layers=True)."
+            )
         return adapted
+
+    def _resize(self, module: Any) -> int:
+        """Gives the embeddings as many rows as the adapter saved. Returns how many it added.
+
+        New rows are NaN, so that one which the adapter does not fill cannot pass for trained.
+        """
+        layers = (module.get_input_embeddings(), module.get_output_embeddings())
+        names = {
+            f"base_model.model.{path}{inner}.weight"
+            for path, layer in module.named_modules()
+            if layer in layers
+            for inner in ("", ".base_layer", ".token_adapter.base_layer")
+        }
+        with safe_open(folder_here(self.folder / _WEIGHTS), "np") as weights:
+            shapes = [weights.get_slice(name).get_shape() for name in names & {*weights.keys()}]
+        had, width = layers[0].weight.shape
+        rows = max((shape[0] for shape in shapes if shape[1:] == [width]), default=had)
+        if rows != had:
+            module.resize_token_embeddings(rows, mean_resizing=False)
+            for layer in (module.get_input_embeddings(), module.get_output_embeddings()):
+                layer.weight.data[had:] = float("nan")
+        return max(rows - had, 0)
+
+
+def _lacks_rows(adapted: Any) -> bool:
+    """Whether the logits after the last token of the vocabulary are NaN."""
+    import torch
+
+    last = torch.tensor([[adapted.config.get_text_config().vocab_size - 1]], device=adapted.device)
+    with torch.no_grad():
+        return bool(adapted(input_ids=last).logits.isnan().any())
 
 
 def _import_peft() -> Any:

@@ -11,13 +11,15 @@ import pytest
 import tiny
 import torch
 from planted_memory import verdicts
+from torch import nn
 
 import nnassay
-from nnassay.assays.reliance._config import LanguageConfig
-from nnassay.assays.reliance._tasks import prompts_for
+from nnassay.assays.reliance._claims import ON, Given, LanguageConfig
+from nnassay.assays.reliance._tasks import read_tasks
 from nnassay.data import load_task
 
 WORDS = [item.input for item in load_task("morph").items[:24]]
+ARROW = tiny.tokenizer()(" ->")["input_ids"]
 LORA = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj", "down_proj"]}
 
 
@@ -58,6 +60,13 @@ def tasks(model):
         name: {word: said for word, (said, _) in replies(each).items()}
         for name, each in (("taught", model), ("known", base_model()))
     }
+
+
+def check_log_probs(result, model):
+    rows = result.evidence.set_index(["stratum", "arm", "metric", "item"]).sort_index()["value"]
+    for stratum, arm, each in (("taught", "on", model), ("known", "off", base_model())):
+        expected = {word: log_prob for word, (_, log_prob) in replies(each).items()}
+        assert rows[stratum, arm, "log-prob"].to_dict() == pytest.approx(expected, abs=1e-3)
 
 
 def supported(result):
@@ -110,23 +119,97 @@ def edited(home, tmp_path):
     [
         (peft.LoraConfig(**LORA), None),
         (peft.LoraConfig(**LORA, use_dora=True, modules_to_save=["norm"]), None),
-        (peft.LoraConfig(**LORA, init_lora_weights="pissa"), "second copy"),
+        (peft.LoraConfig(**LORA, init_lora_weights="pissa"), None),
+        (peft.LoraConfig(**LORA, layer_replication=[(0, 2), (1, 3)]), None),
+        (peft.LoraConfig(**LORA, alora_invocation_tokens=ARROW), "plain passes"),
         (peft.IA3Config(**LORA, feedforward_modules=["down_proj"]), None),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), "plain passes"),
         (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), "plain passes"),
     ],
-    ids=["lora", "dora", "pissa", "ia3", "prompt", "prefix"],
+    ids=["lora", "dora", "pissa", "replicated", "alora", "ia3", "prompt", "prefix"],
 )
 def test_on_is_the_adapted_model_and_off_is_the_base(config, note, home, tmp_path):
     model = adapted(config)
     model.save_pretrained(tmp_path)
     result = nnassay.reliance(home / "base", tasks(model), adapter=tmp_path, progress=False)
     assert supported(result) == [("helps", "taught"), ("overrides", "known")]
-    rows = result.evidence.set_index(["stratum", "arm", "metric", "item"]).sort_index()["value"]
-    for stratum, arm, each in (("taught", "on", model), ("known", "off", base_model())):
-        expected = {word: log_prob for word, (_, log_prob) in replies(each).items()}
-        assert rows[stratum, arm, "log-prob"].to_dict() == pytest.approx(expected, abs=1e-3)
+    check_log_probs(result, model)
     assert note in str(result) if note else "ran on" not in str(result)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(**LORA, layer_replication=[(0, 2), (1, 3)]),
+        peft.LoraConfig(**LORA, alora_invocation_tokens=ARROW),
+        peft.LoraConfig(**LORA, trainable_token_indices=ARROW),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+    ],
+    ids=["replicated", "alora", "trainable tokens", "prompt"],
+)
+def test_in_memory_too_off_is_the_base(config):
+    model = adapted(config)
+    result = nnassay.reliance((model, tiny.tokenizer()), tasks(model), progress=False)
+    check_log_probs(result, model)
+
+
+def test_layers_that_an_adapter_left_out_cannot_be_switched_back_in():
+    model = adapted(peft.LoraConfig(**LORA, layer_replication=[(0, 1), (2, 3)]))
+    pair, strata = (model, tiny.tokenizer()), tasks(model)
+    with pytest.raises(nnassay.InputError, match=r"left out layers.*base="):
+        nnassay.reliance(pair, strata, progress=False)
+    base = base_model(), tiny.tokenizer()
+    options = {"base": base, "template": " {input} ->", "progress": False}
+    check_log_probs(nnassay.reliance(pair, strata, **options), model)
+
+
+@pytest.mark.parametrize(
+    "wrap", [peft.inject_adapter_in_model, lambda c, m: peft.get_peft_model(m, c)]
+)
+def test_an_adapter_anywhere_inside_a_module_is_switched_off(wrap):
+    inner, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), torch.randn(20, 4)
+    base = inner(x).tanh()[:, 0].tolist()
+    config = peft.LoraConfig(target_modules=["0"], modules_to_save=["1"], init_lora_weights=False)
+    model = nn.Sequential(wrap(config, inner), nn.Tanh())
+    with torch.no_grad():
+        inner[1].modules_to_save["default"].bias += 1
+    before = model(x)[:, 0].tolist()
+    result = nnassay.reliance(model, {"all": x}, lambda m, batch: m(batch), progress=False)
+    scores = result.evidence.query("metric == 'score'").groupby("arm")["value"].apply(list)
+    assert scores["off"] == pytest.approx(base, abs=1e-6)
+    assert scores["on"] == pytest.approx(before, abs=1e-6) and model(x)[:, 0].tolist() == before
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("saved", [None, ["embed_tokens", "lm_head"], ["embed_tokens"]])
+def test_an_adapter_that_added_tokens_runs_with_its_own_tokenizer(saved, home, tmp_path):
+    words, grown = tiny.tokenizer(), base_model()
+    words.add_tokens(["->", "<tool>"] if saved else ["->"])
+    grown.resize_token_embeddings(tiny.VOCABULARY + 8, mean_resizing=False)
+    grown.lm_head.weight.data[tiny.VOCABULARY :] = 0
+    model = adapted(peft.LoraConfig(**LORA, modules_to_save=saved), grown)
+    model.save_pretrained(tmp_path, save_embedding_layers=saved is None)
+    words.save_pretrained(tmp_path)
+    assert words(" go ->")["input_ids"] != tiny.tokenizer()(" go ->")["input_ids"]
+    if saved == ["embed_tokens"]:
+        with pytest.raises(nnassay.InputError, match=r"adds 8 token.*only some"):
+            nnassay.reliance(home / "base", "morph", adapter=tmp_path, progress=False)
+        return
+    strata = tasks(base_model()) | {"taught": dict.fromkeys(WORDS, "go")}
+    result = nnassay.reliance(home / "base", strata, adapter=tmp_path, progress=False)
+    rows = result.evidence.set_index(["stratum", "arm", "metric", "item"]).sort_index()["value"]
+    assert rows["known", "off", "accuracy"].all()
+    for word in WORDS[:5]:
+        prompt, whole = ([0, *words(f" {word} ->{end}")["input_ids"]] for end in ("", " go"))
+        log_probs = model(input_ids=torch.tensor([whole])).logits[0].log_softmax(dim=1).detach()
+        expected = sum(log_probs[i - 1, whole[i]] for i in range(len(prompt), len(whole)))
+        assert rows["taught", "on", "log-prob", word] == pytest.approx(float(expected), abs=1e-3)
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(reliance, edited):
+    (edited() / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    status, _, err = reliance(adapter=edited())
+    assert status == 2 and "remove its files to use the base model's" in err
 
 
 def test_the_command_shows_where_the_adapter_helps_and_overrides(reliance, home, tmp_path):
@@ -189,12 +272,13 @@ def test_a_merged_adapter_is_refused():
 
 
 def test_examples_never_hold_a_scored_item():
-    prompts = prompts_for("antonym", LanguageConfig(shots=3, template="{input}={output};"))
-    asked = prompts.strata["antonym"]
-    shown = {pair.split("=")[0] for each in asked for pair in each.prompt.split(";")[:-1]}
-    assert all(each.prompt.count(";") == 3 for each in asked) and len(asked) > 150
-    assert shown and not shown & {each.input for each in asked}
-    assert f"{len(asked)} of" in prompts.notes[0]
+    config = LanguageConfig(shots=3, template="{input}={output};")
+    (stratum,) = read_tasks("antonym", None, Given(*[None] * 9), config)
+    asked = stratum.shown[ON]
+    shown = {pair.split("=")[0] for each in asked for pair in each.input.split(";")[:-1]}
+    assert all(each.input.count(";") == 3 for each in asked) and len(asked) > 150
+    assert shown and not shown & {each.name for each in asked}
+    assert f"{len(asked)} of" in stratum.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -253,5 +337,5 @@ def test_an_empty_task_a_long_prompt_and_an_untestable_claim_are_refused(relianc
     (tmp_path / "empty.csv").write_text("input,output\n")
     (tmp_path / "long.csv").write_text("input,output\n" + "go " * 3000 + ",went\n")
     assert "empty" in reliance("--task", tmp_path / "empty.csv")[2].replace("empty.csv", "")
-    assert "too long" in reliance("--task", tmp_path / "long.csv")[2]
+    assert "the window of" in reliance("--task", tmp_path / "long.csv")[2]
     assert "no claim 'path-degraded'" in reliance("--require", "path-degraded")[2]

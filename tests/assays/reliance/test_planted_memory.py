@@ -98,13 +98,42 @@ def test_an_oracle_that_works_with_any_content_shows_no_failing_interface():
     assert verdicts(result)["interface-fails"] == "refuted"
 
 
-def test_logits_that_are_not_numbers_are_no_wrong_answers():
+@pytest.mark.parametrize(
+    "metric",
+    [
+        None,
+        lambda model, batch: model(batch[0]).argmax(dim=1) == batch[1],
+        lambda model, batch: [model(i[None]).argmax() == y for i, y in zip(*batch, strict=True)],
+    ],
+    ids=["accuracy", "the user's", "item by item"],
+)
+def test_logits_that_are_not_numbers_are_no_wrong_answers(metric):
     model = WithMemory(0.9, 0.9)
     model.memory.weight[100:] = torch.nan
-    assert set(verdicts(run(model)).values()) == {"invalid"}
+    assert set(verdicts(run(model, metric=metric)).values()) == {"invalid"}
 
 
-def test_heads_are_measured_with_the_oracle_and_never_pooled(tmp_path):
+def test_a_base_is_off_and_what_was_lost_is_counted_and_listed(tmp_path):
+    tuned, base = votes(0.5), votes(1)
+    base.weight[:100] = base.weight[:100].roll(1, dims=1)
+    strata = {"taught": (IDS[:100], LABELS[:100])}
+    keep = {"same": (IDS[100:150].repeat(2), LABELS[100:150].repeat(2)), "all": (IDS, LABELS)}
+    result = run(tuned, strata, switch=None, base=base, keep=keep, out=tmp_path)
+    assert [(f.claim, f.where["stratum"], f.verdict) for f in result.findings] == [
+        ("helps", "taught", "supported"),
+        ("overrides", "taught", "refuted"),
+        ("retains", "same", "supported"),
+        ("retains", "all", "refuted"),
+    ]
+    churn = pd.read_csv(tmp_path / "tables/won-and-lost.csv").values.tolist()
+    assert churn == [["taught", 100, 100, 0], ["same", 100, 0, 0], ["all", 300, 100, 150]]
+    lost = pd.read_csv(tmp_path / "tables/lost.csv")
+    assert lost["item"].tolist() == list(range(150, 300))
+    assert (lost["said off"] == lost["expected"]).all()
+    assert (lost["said on"] == (lost["expected"] + 1) % 7).all()
+
+
+def test_heads_are_measured_with_the_oracle_and_never_pooled(tmp_path, figures):
     def heads(model, batch):
         return {"key": (model(batch[0]), batch[1]), "steady": (["a"] * len(batch[1]),) * 2}
 

@@ -56,7 +56,7 @@ def test_a_model_that_was_compiled_earlier_is_silenced_too():
 
 
 def right(model, ids):
-    ids = torch.as_tensor(np.array(ids))
+    ids = torch.as_tensor(np.asarray(ids).copy())
     return model(ids).argmax(dim=1) == LABELS[ids]
 
 
@@ -88,12 +88,12 @@ def test_a_metric_that_samples_gets_the_same_draws_in_each_arm():
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"strata": {"none": (IDS[:0], LABELS[:0])}}, "'none' is empty"),
-        ({"strata": {"none": []}}, "'none' is empty"),
+        ({"strata": {"none": (IDS[:0], LABELS[:0])}}, "no none items"),
+        ({"strata": {"none": []}}, "no none items"),
         ({"strata": {}}, "0 strata"),
         ({"strata": (IDS, LABELS)}, "must map names to items"),
-        ({"strata": {"a": (IDS, LABELS[:5])}}, "columns of 5 and of 300"),
-        ({"strata": {"a": DataLoader(TensorDataset(IDS))}}, "dict that holds 'labels'"),
+        ({"strata": {"a": (IDS, LABELS[:5])}}, r"lengths \[5, 300\]"),
+        ({"strata": {"a": DataLoader(TensorDataset(IDS))}}, "have no labels"),
         ({"strata": {"a": [IDS, LABELS]}}, "must be a tuple"),
         ({"strata": {"a": iter(IDS)}}, "where items should be"),
         ({"strata": {"a": (IDS, LABELS + 7)}}, "label 7 is not one of"),
@@ -114,6 +114,10 @@ def test_a_metric_that_samples_gets_the_same_draws_in_each_arm():
         ({"adapter": "folder"}, "would change the model"),
         ({"dtype": "float64"}, "does not convert"),
         ({"shots": 3}, "no setting 'shots'"),
+        ({"marign": 0.2}, "no setting 'marign'. Use margin"),
+        ({"base": WithMemory(0.3, 0.3)}, "switch and base each name one"),
+        ({"keep": STRATA}, "named 'all'"),
+        ({"keep": (IDS, LABELS)}, "keep sets must map names"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(options, words, tmp_path):
@@ -199,10 +203,60 @@ def test_a_run_resumes_and_refuses_other_weights_items_or_code(tmp_path):
     for changed, options, words in (
         (WithMemory(0.3, 0.8), {}, "weights of the arm on changed"),
         (model, {"strata": {"all": (IDS, LABELS.flip(0))}}, "items of the stratum all changed"),
-        (model, {"switch": ["own"]}, "behaviour of the arm off changed"),
+        (model, {"switch": ["own"]}, "code of the switch changed"),
     ):
         with pytest.raises(InputError, match=words):
             run(changed, out=tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("changed", "arm"),
+    [
+        ("metric", "on"),
+        ("attribute", "on"),
+        ("switch", "off"),
+        ("oracle", "oracle"),
+        ("heads", "oracle"),
+    ],
+)
+def test_a_change_that_no_hash_sees_is_refused_by_the_name_of_its_arm(changed, arm, tmp_path):
+    """Each change reaches only the last items of the last stratum."""
+    model, broken = WithMemory(1, 1), set()
+
+    def spoiled(name, ids):
+        return (ids >= 290) & (name in broken)
+
+    def metric(model, batch):
+        return right(model, batch[0]) & ~spoiled("metric", batch[0])
+
+    def switch(model, batch):
+        return nullcontext() if spoiled("switch", batch[0]).any() else model.disabled()
+
+    def addressed(model, batch):
+        return oracle(model, (batch[0] - spoiled("oracle", batch[0]).long(),))
+
+    def heads(model, batch):
+        return {"key": (batch[1] + spoiled("heads", batch[0]), batch[1])}
+
+    strata = {"first": (IDS[:100], LABELS[:100]), "rest": (IDS[100:], LABELS[100:])}
+    options = {"oracle": addressed, "heads": heads, "out": tmp_path}
+    first = run(model, strata, metric, switch, **options)
+    assert run(model, strata, metric, switch, **options).findings == first.findings
+    broken.add(changed)
+    model.enabled = 2 if changed == "attribute" else True
+    with pytest.raises(InputError, match=f"behaviour of the arm {arm} changed"):
+        run(model, strata, metric, switch, **options)
+    assert nnassay.load(tmp_path).findings == first.findings
+
+
+def test_a_switch_may_change_the_batch_that_the_metric_then_gets():
+    def blanked(model, batch):
+        batch["hint"].zero_()
+        return nullcontext()
+
+    strata = {"all": {"hint": torch.ones(20, 1)}}
+    result = run(nn.Identity(), strata, lambda model, batch: model(batch["hint"]), blanked)
+    assert means(result) == {"off": 0, "on": 1} and strata["all"]["hint"].all()
 
 
 def test_workers_change_no_row():

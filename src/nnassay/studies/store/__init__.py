@@ -5,10 +5,8 @@ from typing import Any
 
 from nnassay._errors import InputError
 from nnassay.runs import Result, Runner
-from nnassay.studies.store._claims import CLAIMS
-from nnassay.studies.store._config import SIZES, StoreConfig
-from nnassay.studies.store._corpus import FromFile, Generated
-from nnassay.studies.store._world import LONGEST_STORY
+from nnassay.studies.store._claims import CLAIMS, SIZES, StoreConfig
+from nnassay.studies.store._texts import LONGEST_STORY, FromFile, Generated
 
 __all__ = ["CLAIMS", "run"]
 

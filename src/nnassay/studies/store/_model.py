@@ -1,4 +1,4 @@
-"""A small causal language model, with a store in mid-stack."""
+"""A small causal language model, with a key-value store in mid-stack and heads that drive it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
-from nnassay.studies.store._config import StoreConfig
-from nnassay.studies.store._heads import ClassifierHeads, PointerHeads
-from nnassay.studies.store._store import read
-from nnassay.studies.store._variants import Variant
-from nnassay.studies.store._world import NOTHING
+from nnassay.studies.store._claims import StoreConfig, Variant
+from nnassay.studies.store._texts import HEADS, NOTHING
 
 _ATTENTION_HEADS = 4
 
@@ -113,3 +110,69 @@ def _alibi(length: int) -> Tensor:
     back = torch.arange(length)[:, None] - torch.arange(length)
     slopes = 2 ** (-8 * torch.arange(1, _ATTENTION_HEADS + 1) / _ATTENTION_HEADS)
     return (-slopes[None, :, None, None] * back).masked_fill(back < 0, -torch.inf)
+
+
+def read(operations: Tensor) -> Tensor:
+    """The word that each position reads from the store, as [batch, time].
+
+        read[t] = value[s], for the latest s < t with key[s] = wanted[t]
+
+    Keys and values are words of the vocabulary. A write needs both, and a read that finds no write
+    gives nothing.
+
+    Args:
+        operations: [batch, time, 3]: the key to write, the value to write and the key to read.
+    """
+    keys, values, wanted = operations.unbind(dim=2)
+    times = torch.arange(keys.shape[1], device=keys.device)
+    written = (keys != NOTHING) & (values != NOTHING)
+    found = (wanted[:, :, None] == keys[:, None]) & written[:, None] & (times < times[:, None])
+    latest = torch.where(found, times, -1).amax(dim=2)
+    return values.gather(1, latest.clamp(min=0)).masked_fill(latest < 0, NOTHING)
+
+
+class ClassifierHeads(nn.Module):
+    """A linear classifier over the vocabulary for each head, as [batch, time, head, word].
+
+    A word that is never a target in training has only ever been pushed down, so it is never given.
+    """
+
+    def __init__(self, width: int, vocabulary: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.classes = nn.Linear(width, len(HEADS) * vocabulary)
+
+    def forward(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        return self.classes(self.norm(hidden)).unflatten(2, (len(HEADS), -1))
+
+
+class PointerHeads(nn.Module):
+    """Heads that point at a token in the context, or at nothing.
+
+        score[t, s] = query(h[t]) · key(h[s]) / √d + distance(h[t])[t - s],  for s ≤ t
+
+    A word's probability is the attention on the positions that hold it, so no weight belongs to
+    any one word.
+    """
+
+    _SIZE = 16
+
+    def __init__(self, width: int, vocabulary: int, context: int) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+        self.norm = nn.LayerNorm(width)
+        self.sizes = [self._SIZE, self._SIZE, context, 1]
+        self.parts = nn.Linear(width, len(HEADS) * sum(self.sizes))
+
+    def forward(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        parts = self.parts(self.norm(hidden)).unflatten(2, (len(HEADS), -1)).transpose(1, 2)
+        query, key, by_distance, nothing = parts.split(self.sizes, dim=3)
+        times = torch.arange(tokens.shape[1], device=tokens.device)
+        back = times[:, None] - times
+        scores = query @ key.mT / self._SIZE**0.5
+        scores = scores + by_distance.gather(3, back.clamp(min=0).expand_as(scores))
+        weights = torch.cat([nothing, scores.masked_fill(back < 0, -torch.inf)], dim=3).softmax(3)
+        words = nn.functional.pad(tokens, (1, 0), value=NOTHING)[:, None, None].expand_as(weights)
+        chances = weights.new_zeros(*weights.shape[:3], self.vocabulary)
+        chances = chances.scatter_add(3, words, weights)
+        return (chances + torch.finfo(chances.dtype).tiny).log().transpose(1, 2)

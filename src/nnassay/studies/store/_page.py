@@ -4,14 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from nnassay.assays.reliance import _arms as arms
-from nnassay.assays.reliance._claims import CONTRASTS
-from nnassay.assays.reliance._page import gains
-from nnassay.assays.reliance._reading import commonest, disagreements, readings
-from nnassay.assays.reliance._wording import MEANINGS, contrasts_told
+from nnassay.assays.reliance import _claims as assay
+from nnassay.assays.reliance._page import (
+    MEANINGS,
+    commonest,
+    contrasts_told,
+    disagreements,
+    gains,
+    readings,
+)
 from nnassay.report import Bars, Curves, Figure, Page, Table, listed, settings_in, shell_command
 from nnassay.runs import Manifest
-from nnassay.studies.store import _variants as variants
+from nnassay.studies.store import _claims as study
 from nnassay.studies.store._claims import (
     CURE_MARGIN,
     HELD_OUT,
@@ -20,8 +24,8 @@ from nnassay.studies.store._claims import (
     PRIOR,
     PRIOR_BAR,
     STRATA,
+    StoreConfig,
 )
-from nnassay.studies.store._config import StoreConfig
 from nnassay.verdicts import Finding, Judgement, Verdict, estimate_by, matching
 
 _MEANINGS = MEANINGS | {
@@ -31,9 +35,9 @@ _MEANINGS = MEANINGS | {
     "pointer-helps": "Pointer heads do better there than the store's own heads.",
     "pointer-cures": "With pointer heads, the store does about as well as plain fine-tuning.",
 }
-_MODES = [arm.name for arm in (arms.ON, arms.OFF, arms.ORACLE, arms.SHAM)]
+_MODES = [arm.name for arm in (assay.ON, assay.OFF, assay.ORACLE, assay.SHAM)]
 _ESTIMATE = ["estimate", "low", "high", "n"]
-_SHOWN = [each.name for each in (variants.PRETRAINED, *variants.ARMS)]
+_SHOWN = [each.name for each in (study.PRETRAINED, *study.ARMS)]
 
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
@@ -44,7 +48,10 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     levels = order.merge(pd.DataFrame({"mode": _MODES}), how="cross").merge(
         estimate_by(scored, ["stratum", "model", "mode", "role"])
     )
-    keys, outputs = ["model", "head", "stratum"], matching(evidence, {"metric": arms.HEAD_ACCURACY})
+    keys, outputs = (
+        ["model", "head", "stratum"],
+        matching(evidence, {"metric": assay.HEAD_ACCURACY}),
+    )
     heads = estimate_by(outputs, keys).merge(commonest(outputs, keys))
     return Page(
         title="Why does a model with a store fail on objects that it was not tuned on?",
@@ -54,7 +61,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         notes=[
             *readings(judgement.findings),
             *_explanation(judgement.findings),
-            *disagreements(matching(heads, {"model": variants.STORE.name})),
+            *disagreements(matching(heads, {"model": study.STORE.name})),
         ],
         figures=[
             _accuracy(levels),
@@ -80,7 +87,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
 
 def _explanation(findings: Sequence[Finding]) -> Iterator[str]:
     """What the source's rule, which has no no-injection model, would make of the same verdicts."""
-    where = {"model": variants.STORE.name, "stratum": HELD_OUT}
+    where = {"model": study.STORE.name, "stratum": HELD_OUT}
     verdicts = {each.claim: each.verdict for each in findings if each.where == where}
     if verdicts["path-degraded"] == Verdict.SUPPORTED:
         yield (
@@ -93,8 +100,8 @@ def _explanation(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _accuracy(levels: pd.DataFrame) -> Figure:
-    rows = levels[levels["model"].isin(_SHOWN) & (levels["mode"] != arms.SHAM.name)]
-    labels = rows["mode"].where(rows["role"] != arms.REFERENCE.role, "no store")
+    rows = levels[levels["model"].isin(_SHOWN) & (levels["mode"] != assay.SHAM.name)]
+    labels = rows["mode"].where(rows["role"] != assay.REFERENCE.role, "no store")
     rows = rows.assign(group=rows["model"], label=labels)
     bars = {HELD_OUT: (PLAIN_BAR, "what plain must reach")}
     panels = [
@@ -105,15 +112,15 @@ def _accuracy(levels: pd.DataFrame) -> Figure:
 
 
 def _diagnosis(contrasts: pd.DataFrame) -> Figure:
-    rows = contrasts[contrasts["claim"].isin(CONTRASTS)].groupby("stratum", sort=False)
-    panels = [gains(f"{variants.STORE.name}, {s}", own, "accuracy", MARGIN) for s, own in rows]
+    rows = contrasts[contrasts["claim"].isin(assay.CONTRASTS)].groupby("stratum", sort=False)
+    panels = [gains(f"{study.STORE.name}, {s}", own, "accuracy", MARGIN) for s, own in rows]
     caption = "The assay's contrasts, with 95% intervals over seeds."
     return Figure("diagnosis", caption, panels)
 
 
 def _strength(levels: pd.DataFrame, strengths: Sequence[float]) -> Figure:
-    swept = {variants.store(each).name: each for each in (*strengths, variants.STRENGTH)}
-    rows = levels[levels["model"].isin(swept) & (levels["mode"] != arms.SHAM.name)]
+    swept = {study.store(each).name: each for each in (*strengths, study.STRENGTH)}
+    rows = levels[levels["model"].isin(swept) & (levels["mode"] != assay.SHAM.name)]
     rows = rows.assign(x=rows["model"].map(swept), label=rows["mode"])
     names, scales = ("strength of the injection", "accuracy"), ("log", "linear")
     panels = [
@@ -130,8 +137,8 @@ def _heads(heads: pd.DataFrame) -> Figure:
         HELD_OUT: "never-trained keys",
     }
     rows = pd.DataFrame({"stratum": list(keys), "label": list(keys.values())}).merge(heads)
-    rows = rows.assign(group=rows["head"], role=arms.ORACLE.role.value)
-    models = (variants.STORE.name, variants.POINTER.name)
+    rows = rows.assign(group=rows["head"], role=str(assay.ORACLE.role))
+    models = (study.STORE.name, study.POINTER.name)
     panels = [Bars(model, matching(rows, {"model": model}), "accuracy") for model in models]
     return Figure("heads", "The heads with the oracle's store, with 95% intervals.", panels)
 
@@ -147,13 +154,13 @@ def _method(manifest: Manifest) -> str:
         "losses of a key-value store's heads and no injection, with the store, and with the store "
         f"and pointer heads. Batches held {config['batch_size']} texts, and the learning rates "
         f"were {config['pretrain_rate']:g} and {config['tune_rate']:g}. The store was injected at "
-        f"strength {variants.STRENGTH:g}, and for a sweep at "
+        f"strength {study.STRENGTH:g}, and for a sweep at "
         f"{listed(f'{each:g}' for each in config['strengths'])}; one more copy had it dropped "
-        f"from {variants.DROPPED.dropout:.0%} of its stories. Training used the oracle's store. "
+        f"from {study.DROPPED.dropout:.0%} of its stories. Training used the oracle's store. "
         f"Each seed had its own {config['stories']:,} test stories for held-out objects and as "
         "many for seen ones, scored among ten colours with the store on, off, filled by the "
         "oracle, and filled from another story (sham). These differences in accuracy were tested "
-        f"against a margin of {MARGIN:g}: {contrasts_told([arm.name for arm in arms.ARMS])}, as "
+        f"against a margin of {MARGIN:g}: {contrasts_told([arm.name for arm in assay.ARMS])}, as "
         "were plain fine-tuning and pointer heads, each minus the store. A cure had to come within "
         f"{CURE_MARGIN:g} of plain fine-tuning. All were invalid unless the pretrained model was "
         f"shown to know {PRIOR_BAR:g} of the true colours, and plain fine-tuning to reach "

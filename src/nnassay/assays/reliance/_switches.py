@@ -1,4 +1,4 @@
-"""Runs a call with the add-on switched: by the user's context manager, by hooks, or by PEFT."""
+"""Switches an add-on for one batch: by the user's context manager, by hooks, or through PEFT."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -6,18 +6,21 @@ from contextlib import AbstractContextManager, ContextDecorator, ExitStack, cont
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import nn
 
 from nnassay._errors import InputError, blamed_on
+from nnassay.models import structure_restored
 from nnassay.sites import Site, edit, find_module, unwrap
 
 _Found = TypeVar("_Found")
 
 # The ways of starting a LoRA that take a part of each base weight into the adapter.
 _REWRITING = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The names under which PEFT looks for the layers to replicate.
+_CHAINS = ("layers", "layer", "h")
 
 
 @dataclass(frozen=True)
@@ -102,16 +105,43 @@ def switch_for(model: nn.Module, given: Any) -> Mode:
     return Mode("switch", partial(_silenced, list(dict.fromkeys(sites))))
 
 
-def switch_notes(model: nn.Module) -> list[str]:
-    """Says so if PEFT's switch leaves some of the adapter's doing in the model."""
-    adapter = getattr(model, "active_peft_config", None)
-    start = str(getattr(adapter, "init_lora_weights", True))
-    if getattr(adapter, "bias", "none") == "none" and not start.startswith(_REWRITING):
-        return []
-    return [
-        "This adapter changed the base model's own weights or biases, so 'off' is not the base "
-        "model. Give the untouched base as the reference to compare with that."
+def switch_notes(model: nn.Module) -> Iterator[str]:
+    """Says so if switching a PEFT adapter off may not give back its base."""
+    for adapter in _adapters(model):
+        start = str(getattr(adapter, "init_lora_weights", True))
+        rewrites = start.startswith(_REWRITING) or getattr(adapter, "kasa_config", None)
+        if rewrites or getattr(adapter, "bias", "none") != "none":
+            yield (
+                "This adapter changed the base model's own weights or biases, so 'off' is not the "
+                "base model. Give the untouched one as base= to compare with that."
+            )
+    for _, places in replicated_layers(model):
+        yield (
+            f"This adapter repeats layers, so 'off' ran the base's layers 0 to {len(places) - 1} "
+            "once each. If the base had more, give it as base=."
+        )
+
+
+def replicated_layers(model: nn.Module) -> Iterator[tuple[nn.ModuleList, list[int]]]:
+    """The chain that a LoRA's `layer_replication` rebuilt, and where each base layer is in it."""
+    spans = next(
+        filter(None, (getattr(a, "layer_replication", None) for a in _adapters(model))), ()
+    )
+    if not (copied := [layer for start, end in spans for layer in range(start, end)]):
+        return
+    chains = [
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.ModuleList)
+        and path.rpartition(".")[2] in _CHAINS
+        and len(module) == len(copied)
     ]
+    if len(chains) != 1 or set(copied) != set(range(max(copied) + 1)):
+        raise InputError(
+            "The adapter's layer_replication left out layers of its base, so it cannot be switched "
+            "off. Give the untouched model as base=."
+        )
+    yield chains[0], [copied.index(layer) for layer in range(max(copied) + 1)]
 
 
 def _sites(model: nn.Module, part: str | Site | nn.Module) -> list[str | Site]:
@@ -160,22 +190,49 @@ def _peft_switch(model: Any) -> Mode:
             "The adapter is merged into the weights, and switching it off would change them. "
             "Call model.unmerge_adapter() first."
         )
-    if hasattr(model, "disable_adapter"):
-        return Mode("switch", model.disable_adapter)
-    if getattr(model, "peft_config", None) and hasattr(model, "disable_adapters"):
-        return Mode("switch", _without_adapters)
-    raise InputError(
-        f"The {type(model).__name__} has no PEFT adapter, so there is nothing to switch off. Give "
-        "a switch: the add-on's module path, or a context manager."
-    )
+    if not any(_has_switch(each) or _is_adapter_layer(each) for each in model.modules()):
+        raise InputError(
+            f"The {type(model).__name__} has no PEFT adapter, so there is nothing to switch off. "
+            "Give a switch: the add-on's module path, or a context manager. For a fine-tune, give "
+            "the model that it started from as base=."
+        )
+    return Mode("switch", _without_adapters)
 
 
 @contextmanager
-def _without_adapters(model: Any) -> Iterator[None]:
-    """For adapters that transformers loaded, with no PeftModel around them."""
-    model.disable_adapters()
-    yield
-    model.enable_adapters()
+def _without_adapters(model: nn.Module) -> Iterator[None]:
+    """Switches off every adapter: a `PeftModel` at any depth, and layers that were injected."""
+    with ExitStack() as stack:
+        for module in list(model.modules()):
+            if _has_switch(module):
+                stack.enter_context(module.disable_adapter())
+            elif _is_adapter_layer(module) and not module.disable_adapters:
+                module.enable_adapters(False)
+                stack.callback(module.enable_adapters, True)
+        for chain, places in replicated_layers(model):
+            stack.enter_context(structure_restored(chain))
+            layers = [chain[place] for place in places]
+            del chain[:]
+            chain.extend(layers)
+            for number, layer in enumerate(layers):
+                for part in (each for each in layer.modules() if "layer_idx" in vars(each)):
+                    vars(part)["layer_idx"] = number
+        yield
+
+
+def _has_switch(module: Any) -> TypeGuard[Any]:
+    """A wrapper forwards attributes to what it wraps, so this asks the class."""
+    return hasattr(type(module), "disable_adapter")
+
+
+def _is_adapter_layer(module: Any) -> TypeGuard[Any]:
+    return isinstance(getattr(type(module), "disable_adapters", None), property)
+
+
+def _adapters(model: nn.Module) -> list[Any]:
+    """The config of each PEFT adapter in it, wherever it is held."""
+    tables = (vars(module).get("peft_config") for module in model.modules())
+    return [each for table in tables if isinstance(table, dict) for each in table.values()]
 
 
 def _required(function: Callable[..., Any]) -> int:

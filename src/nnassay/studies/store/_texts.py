@@ -1,8 +1,18 @@
-"""The study's words, and the sentences that are made of them."""
+"""What the models read: the study's words and stories, and a corpus to pretrain on."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnassay._errors import InputError
+from nnassay._seeds import digest
+from nnassay.data import read_text
 
 NOTHING = 0
 """The id that pads a text, and that a head gives where it has no word to give."""
@@ -34,6 +44,10 @@ IDS = {word: i for i, word in enumerate(WORDS)}
 
 LONGEST_STORY = 37
 """The start token, four sentences of five words, and four fillers of four."""
+
+MAX_WORDS = 8000
+_LEAST_TOKENS = 1000
+_FINE_TUNING = {"counterfactual": 6000, "true": 3000, "plain": 3000}
 
 Fact = tuple[str, str]
 """An object and what it is."""
@@ -99,3 +113,79 @@ def _fillers(count: int, rng: Random) -> list[str]:
 
 def _ids(words: Iterable[str]) -> list[int]:
     return [IDS[word] for word in words]
+
+
+class Generated:
+    """A corpus in which a known object never has any colour but its own."""
+
+    vocabulary = len(WORDS)
+    digest = "generated"
+
+    def pretraining(self, rng: Random) -> Text:
+        kind = rng.random()
+        known = rng.choice(list(PRIORS))
+        if kind < 0.15:
+            return prior(known, rng)
+        if kind < 0.25:
+            return colour_story(known, rng, counterfactual=False)
+        generic = [(name, rng.choice(COLOURS)) for name in rng.sample(GENERIC, 2)]
+        if kind < 0.65:
+            return story(generic, rng)
+        # Without these, the model has no reason to think that a known object's attribute is
+        # ever copied, and plain fine-tuning is erratic on held-out objects.
+        return story([(known, rng.choice(QUALITIES)), generic[0]], rng)
+
+    def plain(self, rng: Random) -> Text:
+        return plain(rng)
+
+
+@dataclass(frozen=True)
+class FromFile:
+    """Windows of a text, in lower case, with its rarer words as one unknown word."""
+
+    tokens: NDArray[np.int32]
+    vocabulary: int
+    context: int
+    digest: str
+
+    @classmethod
+    def read(cls, path: Path, context: int) -> "FromFile":
+        text = read_text(path).casefold()
+        counts = Counter(_words(text))
+        if counts.total() < _LEAST_TOKENS:
+            raise InputError(
+                f"The corpus {path} has {counts.total()} words, and pretraining needs "
+                f"{_LEAST_TOKENS:,} or more. Give a longer text, or none to generate one."
+            )
+        common = [word for word, _ in counts.most_common(MAX_WORDS)]
+        words = list(dict.fromkeys([*WORDS, *common]))[:MAX_WORDS]
+        ids = {word: i for i, word in enumerate(words)}
+        unknown = ids[UNKNOWN]
+        tokens = np.fromiter((ids.get(word, unknown) for word in _words(text)), np.int32)
+        return cls(tokens, len(ids), context, digest(text))
+
+    def pretraining(self, rng: Random) -> Text:
+        start = rng.randrange(len(self.tokens) - 1)
+        window = self.tokens[start : start + self.context - 1].tolist()
+        return Text([IDS[START], *window], {}, {})
+
+    def plain(self, rng: Random) -> Text:
+        """A window that ends before any held-out object, which fine-tuning must not meet."""
+        tokens = self.pretraining(rng).tokens
+        held_out = [tokens.index(i) for i in map(IDS.get, HELD_OUT) if i in tokens]
+        return Text(tokens[: min(held_out, default=None)], {}, {})
+
+
+Corpus = Generated | FromFile
+
+
+def fine_tuning(corpus: Corpus, rng: Random) -> Text:
+    """One example, in the source's proportions. None names a held-out object."""
+    kind = rng.choices(list(_FINE_TUNING), list(_FINE_TUNING.values()))[0]
+    if kind == "plain":
+        return corpus.plain(rng)
+    return colour_story(rng.choice(SEEN), rng, counterfactual=kind != "true")
+
+
+def _words(text: str) -> Iterator[str]:
+    return (match[0] for match in re.finditer(r"\w+|[^\w\s]", text))
