@@ -17,7 +17,7 @@ import torch
 from torch._dynamo.utils import same
 
 import nnassay
-from nnassay.numerics import Computation, Workspace
+from nnassay.numerics.forward import Computation, Workspace
 
 SEEDS = range(3)
 

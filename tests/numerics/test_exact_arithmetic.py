@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nnassay.assays.gradients._rounding import RoundingCheck
-from nnassay.numerics import Exact, GradientProblem
+from nnassay.numerics import Exact
+from nnassay.numerics.backward import GradientProblem, RoundingCheck
 
 UNARY = "exp expm1 log log1p log2 log10 exp2 sqrt rsqrt reciprocal sin cos tan asin acos atan sinh"
 UNARY += " cosh tanh asinh atanh erf erfc sigmoid logit abs relu sum mean prod var std norm max min"

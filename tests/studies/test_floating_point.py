@@ -3,7 +3,7 @@
 from fractions import Fraction
 
 import nnassay
-from nnassay.studies.floating_point._exact import evaluated
+from nnassay.studies.floating_point._evaluator import without_rounding
 
 
 def test_the_smoke_study_holds_and_draws_from_its_rows(command, tmp_path):
@@ -32,4 +32,4 @@ def test_the_control_equals_rational_arithmetic():
 
     x, step = Fraction(1, 2), Fraction(1, 2**200)
     expected = float(value(x)), float(2 * (value(x + step) - value(x)) / step)
-    assert evaluated(network, "relu", 0.5, 2.0) == expected and expected[0] != 3
+    assert without_rounding(network.layers, "relu", 0.5, 2.0) == expected and expected[0] != 3

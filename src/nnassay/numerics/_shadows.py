@@ -1,4 +1,4 @@
-"""LockStep values: a float64 copy of each storage.
+"""Shadows: a float64 copy of each tensor of a run.
 
 They are kept by storage, so views and in-place writes need no rules of their own.
 """

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from nnassay._errors import InputError
 from nnassay.numerics._internals import pytree
 from nnassay.numerics._shadows import WIDE
+from nnassay.sites import float64_device
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
@@ -72,6 +73,7 @@ class ModuleState:
                 f"The module '{path}' has a tensor with no values yet. Load its weights or, if it "
                 "is lazy, call it once first."
             )
+        check_device(tensor)
         if tensor.layout is torch.strided:
             gradient = tensor.grad if tensor.is_leaf else None
             self._values[tensor] = tensor.data, tensor.detach().clone(), gradient
@@ -143,6 +145,15 @@ class ModuleState:
                     data.copy_(value)
             if tensor.is_leaf and tensor.grad is not gradient:
                 tensor.grad = gradient
+
+
+def check_device(tensor: Tensor) -> None:
+    """Raises `InputError` if the tensor's shadow could not live beside it."""
+    if float64_device(tensor.device) != tensor.device:
+        raise InputError(
+            f"The device {tensor.device} has no float64, which this check needs. Move the model "
+            "and its inputs to cpu."
+        )
 
 
 @contextmanager

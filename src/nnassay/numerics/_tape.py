@@ -22,7 +22,8 @@ Edge = tuple[Any, int]
 
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _OURS = str(Path(__file__).parent)
-_ENTRIES = [str(Path(__file__).with_name(name)) for name in ("_problem.py", "_computation.py")]
+# The files that call the user's function.
+_ENTRIES = [str(Path(_OURS, name)) for name in ("backward/_problem.py", "forward/_computation.py")]
 
 
 @dataclass(frozen=True)

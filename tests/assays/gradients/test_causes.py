@@ -97,9 +97,19 @@ def test_a_pole_is_not_called_a_mask(fn):
 
 
 @pytest.mark.parametrize(
+    "outer", [torch.sinc, torch.norm, torch.std, lambda r: r ** (r.new_ones(1) + 1)]
+)
+def test_nor_is_the_guard_inside_one_of_torchs_own_derivatives(outer):
+    assert found(lambda x: outer(x.square().sqrt()), torch.zeros(2)) == {
+        "inputs[0]": "singular formula"
+    }
+
+
+@pytest.mark.parametrize(
     "fn",
     [
         lambda x: x.sqrt() * (x > 0),
+        lambda x: torch.where(x > 0, x.sqrt() ** 3, 1),
         lambda x: x.sqrt() * (x > 0).float(),
         lambda x: x.sqrt()[x > 0],
         lambda x: x.log().masked_fill(x <= 0, 0),

@@ -264,3 +264,25 @@ def test_the_command(command, tmp_path):
     ):
         status, _, error = run("short", *flags)
         assert status == 2 and message in error
+
+
+def test_a_device_with_no_float64_is_refused(monkeypatch):
+    monkeypatch.setattr("nnassay.numerics._state.float64_device", lambda _: torch.device("meta"))
+    with pytest.raises(nnassay.InputError, match="has no float64"):
+        nnassay.check_match(torch.sin, torch.sin, X)
+    with pytest.raises(nnassay.InputError, match="has no float64"):
+        nnassay.check_gradients(torch.sin, X)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda fn, out: nnassay.check_gradients(fn, X[0], out=out),
+        lambda fn, out: nnassay.check_match(torch.square, fn, X[0], out=out),
+    ],
+)
+def test_a_mended_functions_folder_keeps_no_table_of_faults(check, tmp_path):
+    for mended, fn in enumerate((lambda x: x * x.detach().abs(), lambda x: x * x)):
+        check(fn, tmp_path)
+        assert (tmp_path / "tables/faults.csv").exists() != mended
+        assert ("x.detach()" in (tmp_path / "report.html").read_text(encoding="utf-8")) != mended

@@ -9,22 +9,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nnassay._errors import InputError
-from nnassay.assays.gradients._claims import SCHEMA, GradientsConfig, claim_for
-from nnassay.assays.gradients._formula import KINKED, FormulaCheck
-from nnassay.assays.gradients._outcome import Fault, Outcome
+from nnassay.assays.gradients._claims import ARM, METRIC, SCHEMA, GradientsConfig, claim_for
 from nnassay.assays.gradients._page import layout
-from nnassay.assays.gradients._rounding import (
-    GradientError,
-    RoundingCheck,
-    erased_effect,
-    flipped_gradients,
-)
 from nnassay.evidence import to_table
 from nnassay.numerics import (
     MOST_WORK,
     Exact,
     Float64,
-    GradientProblem,
     NoPreciseForm,
     Perturbed,
     at_entry,
@@ -34,6 +25,17 @@ from nnassay.numerics import (
     distance,
     pytree,
     undisturbed,
+)
+from nnassay.numerics.backward import (
+    KINKED,
+    Fault,
+    FormulaCheck,
+    GradientError,
+    GradientProblem,
+    Outcome,
+    RoundingCheck,
+    erased_effect,
+    flipped_gradients,
 )
 from nnassay.runs import Manifest, Result, Runner, progress
 from nnassay.sites import dtype_name, tensors_hash, usable_device
@@ -79,9 +81,20 @@ def run_check(
         hashes={"inputs or weights": tensors_hash(given | problem.leaves), **(hashes or {})},
         notes=notes,
     )
-    rows = to_table([outcome.row(name) for name, outcome in outcomes.items()], SCHEMA)
+    rows = to_table([_row(name, outcome) for name, outcome in outcomes.items()], SCHEMA)
     claims = [claim_for(name) for name in outcomes]
     return runner.saved(Result(manifest, claims, rows.to_pandas(), layout))
+
+
+def _row(tensor: str, outcome: Outcome) -> dict[str, Any]:
+    row: dict[str, Any] = {"tensor": tensor, "metric": METRIC, "note": outcome.note}
+    if outcome.error is not None and outcome.tolerance:
+        row |= {"error": outcome.error, "tolerance": outcome.tolerance}
+        row["value"] = outcome.error / outcome.tolerance
+    if fault := outcome.fault:
+        row |= {"entry": fault.entry, "autograd": fault.autograd, "true": fault.true}
+        row |= {name: getattr(fault.blame, name) for name in ("operation", "source", "cause")}
+    return ARM.columns | row
 
 
 def _check(problem: GradientProblem, show_progress: bool) -> tuple[dict[str, Outcome], list[str]]:
@@ -90,6 +103,7 @@ def _check(problem: GradientProblem, show_progress: bool) -> tuple[dict[str, Out
 
 
 def made_by(make: Callable[[], Any], config: GradientsConfig) -> tuple[Callable[..., Any], Any]:
+    """A factory's function and inputs, moved and cast as the config asks."""
     device = config.device and usable_device(config.device)
     # The factory's own random weights and inputs are then the same in each run.
     torch.manual_seed(config.seed)
@@ -110,6 +124,8 @@ def made_by(make: Callable[[], Any], config: GradientsConfig) -> tuple[Callable[
 
 
 class Checker:
+    """Holds each gradient against its float64 shadow, and then against central differences."""
+
     def __init__(self, problem: GradientProblem, *, show_progress: bool) -> None:
         self._problem, self._show_progress = problem, show_progress
         self._perturbed: dict[str, GradientError] = {}
@@ -117,8 +133,7 @@ class Checker:
         self._rounding = RoundingCheck(
             problem, Perturbed() if in_float64 else Float64(), taped=False
         )
-        first = self._rounding
-        self._formula = FormulaCheck(problem, first)
+        self._formula = FormulaCheck(problem, self._rounding)
 
     def outcomes(self) -> dict[str, Outcome]:
         if not self._repeatable():

@@ -75,6 +75,21 @@ class Outcome:
         return row | {"metric": _METRICS[claim]}
 
 
+@dataclass(frozen=True)
+class Match:
+    """The two claims' outcomes, and the tolerances of `assert_close` that rounding explains."""
+
+    same_maths: Outcome
+    as_accurate: Outcome
+    atol: float | None = None
+    rtol: float | None = None
+
+    def rows(self, check: str | None) -> list[dict[str, Any]]:
+        outcomes = zip(CLAIMS, (self.same_maths, self.as_accurate), strict=True)
+        tolerances = {"atol": self.atol, "rtol": self.rtol}
+        return [outcome.row(claim, check) | tolerances for claim, outcome in outcomes]
+
+
 def claim_for(name: str, check: str | None) -> Claim:
     where = {"check": check} if check else {}
     metric = _METRICS[name]

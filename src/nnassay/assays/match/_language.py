@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 
 from nnassay._errors import InputError, blamed_on, first_line
-from nnassay.assays.match._check import notes_on, result_of, rows_of
-from nnassay.assays.match._claims import ModelConfig, Outcome
-from nnassay.assays.match._measure import Match, match
-from nnassay.assays.match._pair import Pair
+from nnassay.assays.match._check import match, notes_on, result_of
+from nnassay.assays.match._claims import Match, ModelConfig, Outcome
 from nnassay.data.adapters import Adapter
 from nnassay.experiments.language import LanguageHolder
 from nnassay.lm import ModelSource, Source
 from nnassay.models import evaluating
-from nnassay.numerics import Computation, Workspace, check_torch, undisturbed
+from nnassay.numerics import check_torch, undisturbed
+from nnassay.numerics.forward import Computation, Pair, Workspace
 from nnassay.runs import Manifest, Result, Runner, progress
 
 _TEXTS = (
@@ -130,9 +129,9 @@ def run_model(
                     why = Outcome(
                         f"the model cannot be run this way: {first_line(error.__cause__ or error)}"
                     )
-                    rows += rows_of(Match(why, why), name)
+                    rows += Match(why, why).rows(name)
                 else:
-                    rows += _with_top_token(rows_of(match(pair), name), pair)
+                    rows += _with_top_token(match(pair).rows(name), pair)
                     notes += [each for each in notes_on(pair) if each not in notes]
                 advance(name)
     window = getattr(source.config, "sliding_window", None)

@@ -29,8 +29,13 @@ from nnassay.studies.floating_point._claims import (
     StudyConfig,
     claims_for,
 )
-from nnassay.studies.floating_point._evaluator import Array, Unit, refuse_flush_to_zero, trace
-from nnassay.studies.floating_point._exact import evaluated
+from nnassay.studies.floating_point._evaluator import (
+    Array,
+    Unit,
+    refuse_flush_to_zero,
+    trace,
+    without_rounding,
+)
 from nnassay.studies.floating_point._page import layout
 from nnassay.studies.floating_point.network import FloatNetwork
 
@@ -163,7 +168,8 @@ def _controls(case: Case, *, checked: bool) -> Rows:
     for i in range(2):
         x, y = float(case.x[i]), float(case.y[i])
         with np.errstate(over="ignore"):
-            exact: Array = np.array(evaluated(case.network, case.activation, x, y), case.x.dtype)
+            found = without_rounding(case.network.layers, case.activation, x, y)
+            exact: Array = np.array(found, case.x.dtype)
         met = exact[0] == case.values[i] and exact[1] == case.gradients[i]
         note = f"with no rounding, the same weights {'meet a' if met else 'miss each'} target tried"
         yield _row(EXACT, MET, met, item=str(i), x=x, y=y, note=note)

@@ -9,26 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._seeds import derive_seed
-from nnassay.assays.gradients._culprit import GradientFlow
-from nnassay.assays.gradients._outcome import Fault, Outcome
-from nnassay.assays.gradients._rounding import RoundingCheck
-from nnassay.numerics import (
+from nnassay.numerics._arithmetic import NoPreciseForm
+from nnassay.numerics._causes import Blame, Cause
+from nnassay.numerics._distances import at_entry, dense
+from nnassay.numerics.backward._differences import (
     SMOOTH,
     STEPS,
-    Blame,
-    Cause,
     Differences,
-    Float64Run,
-    GradientProblem,
-    NoPreciseForm,
     Quotient,
     Slope,
     along,
-    at_entry,
-    dense,
     random_direction,
     settle_slope,
 )
+from nnassay.numerics.backward._flow import GradientFlow
+from nnassay.numerics.backward._lock_step import Float64Run
+from nnassay.numerics.backward._outcome import Fault, Outcome
+from nnassay.numerics.backward._problem import GradientProblem
+from nnassay.numerics.backward._rounding import RoundingCheck
 
 MOST_SINGLE_ENTRIES = 128
 """A function of no more numbers than this is differenced entry by entry when it is in doubt."""

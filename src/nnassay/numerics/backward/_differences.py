@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from nnassay.numerics._distances import PIECE, pieces
-from nnassay.numerics._modes import Float64Run
-from nnassay.numerics._problem import GradientProblem
 from nnassay.numerics._tape import Tape
+from nnassay.numerics.backward._lock_step import Float64Run
+from nnassay.numerics.backward._problem import GradientProblem
 
 Direction = Mapping[str, Tensor]
 

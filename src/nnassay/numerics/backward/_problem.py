@@ -14,10 +14,10 @@ from nnassay._errors import InputError, blamed_on, first_line
 from nnassay.numerics._arithmetic import NoPreciseForm
 from nnassay.numerics._distances import as_real
 from nnassay.numerics._internals import pytree
-from nnassay.numerics._modes import Float64Run
 from nnassay.numerics._ops import Mode, Op, tensors_in
 from nnassay.numerics._shadows import WIDE
-from nnassay.numerics._state import ModuleState
+from nnassay.numerics._state import ModuleState, check_device
+from nnassay.numerics.backward._lock_step import Float64Run
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,7 @@ class GradientProblem:
                 "float64, float32, bfloat16, float16, complex64 or complex128 can be checked: "
                 "close over it instead."
             )
+        check_device(tensor)
         if tensor.numel():
             self.variables[name] = tensor
             self.leaves[name] = as_real(tensor.detach()) if tensor.is_complex() else tensor

@@ -8,25 +8,12 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from nnassay.assays.gradients._culprit import breaks_where_unused, first_departure
-from nnassay.assays.gradients._outcome import Fault, Outcome
-from nnassay.numerics import (
-    Blame,
-    Cause,
-    Diagnosis,
-    Entry,
-    Flip,
-    Float64,
-    GradientProblem,
+from nnassay.numerics._arithmetic import Float64, NoPreciseForm
+from nnassay.numerics._causes import Blame, Cause, Diagnosis, Entry, Link, blame_of, diagnose, trail
+from nnassay.numerics._distances import (
     Index,
-    Link,
-    LockStep,
-    NoPreciseForm,
-    Tape,
     at_entry,
-    blame_of,
     dense,
-    diagnose,
     distance,
     gradient_tolerance,
     index_of,
@@ -34,9 +21,13 @@ from nnassay.numerics import (
     relative_error,
     small_suspects,
     spacing,
-    trail,
     worst_entry,
 )
+from nnassay.numerics._tape import Tape
+from nnassay.numerics.backward._flow import breaks_where_unused, first_departure
+from nnassay.numerics.backward._lock_step import Flip, LockStep
+from nnassay.numerics.backward._outcome import Fault, Outcome
+from nnassay.numerics.backward._problem import GradientProblem
 
 Gradients = Mapping[str, Tensor]
 

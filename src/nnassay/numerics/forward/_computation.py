@@ -19,7 +19,10 @@ from nnassay._errors import InputError, blamed_on, first_line
 from nnassay._seeds import derive_seed
 from nnassay.numerics._distances import as_real, distance, spacing
 from nnassay.numerics._internals import pytree
-from nnassay.numerics._precise import (
+from nnassay.numerics._shadows import WIDE
+from nnassay.numerics._state import check_device
+from nnassay.numerics._tape import Tape, Value
+from nnassay.numerics.forward._precise import (
     FirstPass,
     PreciseRun,
     SeesCompiledCode,
@@ -27,8 +30,6 @@ from nnassay.numerics._precise import (
     differing,
     half_ulp,
 )
-from nnassay.numerics._shadows import WIDE
-from nnassay.numerics._tape import Tape, Value
 
 Outputs = dict[str, Tensor]
 """A function's results, by their path in whatever it returned."""
@@ -72,6 +73,7 @@ class Computation:
         if not isinstance(inputs, tuple | list | Mapping):
             inputs = (inputs,)
         self.inputs = dict(inputs) if isinstance(inputs, Mapping) else tuple(inputs)
+        pytree.tree_map_only(Tensor, check_device, self.inputs)
         self.ignored: list[str] = []
         self.blind, self.random, self._generators = "", False, b""
         for module in _modules_of(fn):

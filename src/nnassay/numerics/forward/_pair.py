@@ -15,23 +15,20 @@ from torch import Tensor
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
-from nnassay.numerics import (
-    SLIGHT,
-    WIDE,
-    Computation,
-    Float64,
-    Operand,
-    Outputs,
-    Perturbed,
-    Run,
-    differing,
-    largest,
-    spacing,
-)
+from nnassay.numerics._arithmetic import Float64, Perturbed
+from nnassay.numerics._distances import largest, spacing
+from nnassay.numerics._shadows import WIDE
+from nnassay.numerics.forward._computation import Computation, Outputs, Run
+from nnassay.numerics.forward._divergence import SLIGHT
+from nnassay.numerics.forward._precise import Operand, differing
 from nnassay.report import counted
 
 Sizes = NDArray[np.float64]
 
+EXACT = 1e-10
+"""Two float64 runs of the same maths are closer than this, relative to their terms."""
+FLOAT32 = torch.finfo(torch.float32).eps
+_FEW = 32
 _MOST_FUSED = 256
 
 
@@ -40,11 +37,15 @@ class Pair:
 
     Attributes:
         names: Each output's path on the two sides.
+        compiled: Whether either side runs under `torch.compile`.
+        few: For each output, whether it is so small that its error is a matter of chance.
     """
 
     def __init__(self, reference: Computation, candidate: Computation) -> None:
         self.reference, self.candidate = self.sides = reference, candidate
         self.names = _paired(list(reference.plain), list(candidate.plain))
+        self.compiled = reference.compiled or candidate.compiled
+        self.few = np.array([each.numel() < _FEW for each in self.plain(reference)])
 
     def listed(self, side: Computation, outputs: Outputs) -> list[Tensor]:
         return [outputs[names[side is self.candidate]] for names in self.names]

@@ -1,11 +1,9 @@
-"""What was found of one tensor's gradient, as a sentence and as a row."""
+"""What was found of one tensor's gradient, and the sentence that says it."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from nnassay.assays.gradients._claims import ARM, METRIC
-from nnassay.numerics import Blame, Cause
+from nnassay.numerics._causes import Blame, Cause
 
 _REMEDIES = {
     Cause.ABSORPTION: "add these terms in a wider dtype, or keep the large one out of the sum",
@@ -61,16 +59,6 @@ class Outcome:
     @classmethod
     def refuted(cls, fault: Fault, error: float, tolerance: float) -> "Outcome":
         return cls(str(fault), error, tolerance, fault)
-
-    def row(self, tensor: str) -> dict[str, Any]:
-        row: dict[str, Any] = {"tensor": tensor, "metric": METRIC, "note": self.note}
-        if self.error is not None and self.tolerance:
-            row |= {"error": self.error, "tolerance": self.tolerance}
-            row["value"] = self.error / self.tolerance
-        if fault := self.fault:
-            row |= {"entry": fault.entry, "autograd": fault.autograd, "true": fault.true}
-            row |= {name: getattr(fault.blame, name) for name in ("operation", "source", "cause")}
-        return ARM.columns | row
 
 
 def _number(value: float, digits: int) -> str:

@@ -17,25 +17,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from nnassay.numerics import (
-    ROUNDING,
-    Blame,
-    Cause,
-    Differences,
-    Direction,
-    Edge,
-    Float64,
-    Float64Run,
-    GradientProblem,
-    LockStep,
-    Step,
-    Tape,
-    Value,
-    autograd_nodes,
-    dense,
-    distance,
-    largest,
-)
+from nnassay.numerics._arithmetic import Float64
+from nnassay.numerics._causes import Blame, Cause
+from nnassay.numerics._distances import dense, distance, largest
+from nnassay.numerics._tape import Edge, Step, Tape, Value
+from nnassay.numerics.backward._differences import ROUNDING, Differences, Direction
+from nnassay.numerics.backward._lock_step import Float64Run, LockStep
+from nnassay.numerics.backward._problem import GradientProblem, autograd_nodes
 
 _Flow = list[tuple[Edge, Tensor]]
 _Sent = list[tuple[Any, Any]]

@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnassay.numerics._computation import Run
 from nnassay.numerics._distances import as_real, largest
 from nnassay.numerics._internals import pytree
 from nnassay.numerics._ops import tensors_in
-from nnassay.numerics._precise import telling
 from nnassay.numerics._tape import Step, Value
+from nnassay.numerics.forward._computation import Run
+from nnassay.numerics.forward._precise import telling
 
 _DIGITS = 1e-12
 _SAMPLE = 2048
