@@ -140,11 +140,20 @@ class ModuleState:
         for tensor, (data, value, gradient) in self._values.items():
             if tensor.data_ptr() != data.data_ptr():
                 tensor.data = data
-            if not data.equal(value):
+            if not _unchanged(data, value):
                 with torch.inference_mode(data.is_inference()):
                     data.copy_(value)
             if tensor.is_leaf and tensor.grad is not gradient:
                 tensor.grad = gradient
+
+
+def _unchanged(first: Tensor, second: Tensor) -> bool:
+    """Eight bytes at a time where it can, since this reads every weight after every pass."""
+    plain = type(first) is Tensor and first.dtype in WIDE and not first.is_complex()
+    aligned = plain and not (first.nbytes % 8 or first.storage_offset() * first.itemsize % 8)
+    if aligned and first.numel() > 4096 and first.is_contiguous() and second.is_contiguous():
+        first, second = (each.view(-1).view(torch.int64) for each in (first, second))
+    return first.equal(second)
 
 
 def check_device(tensor: Tensor) -> None:

@@ -286,3 +286,14 @@ def test_a_mended_functions_folder_keeps_no_table_of_faults(check, tmp_path):
         check(fn, tmp_path)
         assert (tmp_path / "tables/faults.csv").exists() != mended
         assert ("x.detach()" in (tmp_path / "report.html").read_text(encoding="utf-8")) != mended
+
+
+def test_one_changed_entry_of_a_large_weight_comes_back():
+    layer = nn.Linear(16, 512).bfloat16()
+    before = layer.weight.detach().clone()
+
+    def writing(x):
+        layer.weight.data[-1, -1] += 1
+        return layer(x)
+
+    assert verdicts(layer, writing, X.bfloat16()) == DIFFERS and layer.weight.equal(before)

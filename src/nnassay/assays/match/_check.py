@@ -164,7 +164,7 @@ def _same_maths(pair: Pair, limit: Sizes) -> Outcome:
     parting = located(pair, limit)
     rounding = pair.relative(pair.errors[0], at)
     note = (
-        f"the two do other maths: {apart}, where a gap of {allowed:.2g} would be explained and "
+        f"the maths differs: {apart}, where a gap of {allowed:.2g} would be explained and "
         f"the reference's own rounding is {rounding:.2g}; {_place(parting)}"
     )
     if reference.random != candidate.random:
@@ -179,14 +179,13 @@ def _same_maths(pair: Pair, limit: Sizes) -> Outcome:
 def _explained(pair: Pair, limit: Sizes, outcome: Outcome) -> Outcome:
     """The outcome of a gap within its limit, unless the operations themselves show a fault."""
     if worst(limit, EXACT * pair.scale)[0] <= 1 and not pair.compiled:
-        note = f"the two agree exactly once rounding is taken away (to {outcome.measured:.1g})"
-        return replace(outcome, note=note)
+        return replace(outcome, note="the two agree exactly once rounding is taken away")
     private = [each for side in pair.sides for each in pair.private(side)]
     if worst(pair.gap, least_limit(pair, ALLOWANCES))[0] > 1:
         wrong = np.flatnonzero((pair.gap > EXACT * pair.scale).any(axis=1))
         if parting := parting_under_noise(*traces_of(pair, wrong)):
             note = (
-                f"the two do other maths: {_place(parting)}; there they are {parting.gap:.2g} "
+                f"the maths differs: {_place(parting)}; there they are {parting.gap:.2g} "
                 f"apart, which no earlier rounding explains, although their outputs are within it"
             )
             return _naming(replace(outcome, note=note, measured=parting.gap, limit=SLIGHT), parting)

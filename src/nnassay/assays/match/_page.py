@@ -67,7 +67,8 @@ def _tables(rows: pd.DataFrame) -> list[Table]:
 
 
 def _tolerances(rows: pd.DataFrame) -> list[str]:
-    if rows["atol"].isna().all():
+    """A note for a single pair. A model's checks each have their own, in a table."""
+    if rows["atol"].isna().all() or rows["check"].notna().any():
         return []
     atol, rtol = rows["atol"].max(), rows["rtol"].max()
     return [f"For assert_close on these inputs, rounding explains atol={atol:g}, rtol={rtol:g}."]
