@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from nnassay.assays.graft.activations import graft_activations
     from nnassay.assays.match import assert_match, check_match, check_model
     from nnassay.assays.reliance import reliance
+    from nnassay.assays.steer import steer
     from nnassay.evidence import Arm
     from nnassay.experiments.experiment import experiment
     from nnassay.runs import Result, on_ray
@@ -51,6 +52,7 @@ __all__ = [
     "load",
     "on_ray",
     "reliance",
+    "steer",
 ]
 
 _HOMES = {

@@ -63,7 +63,7 @@ def graft_words(toy_files, out, changes=()):
         ({"--recipient": "pickled"}, "safetensors"),
         ({"--recipient": "wordless"}, "tokenizer"),
         ({"--recipient": "narrow", "--map": "identity"}, "equal widths"),
-        ({"--task": "morf"}, "built-in tasks are add-three, antonym, capital, morph"),
+        ({"--task": "morf"}, "built-in tasks are add-three, antonym, capital, morph, sentiment"),
         ({"--task": "small.csv"}, "too small to split"),
         ({"--task": "columns.csv"}, "no column 'output'"),
         ({"--task": "bert"}, "Cannot read bert"),

@@ -33,7 +33,7 @@ def test_each_help_has_an_example_that_parses(command, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["graft", "audit", "forecast", "gradients", "match", "reliance", "study"]
+    "name", ["graft", "audit", "forecast", "gradients", "match", "reliance", "steer", "study"]
 )
 def test_commands_that_run_models_share_their_flags(name):
     assert set(flags(name)) >= SHARED
@@ -46,7 +46,7 @@ def test_a_flag_has_one_form_in_every_command():
             assert forms.setdefault(flag, flags(name)[flag].metavar) == flags(name)[flag].metavar
 
 
-@pytest.mark.parametrize("name", ["graft", "audit"])
+@pytest.mark.parametrize("name", ["graft", "audit", "steer"])
 def test_help_names_the_claims_that_can_be_required(command, name):
     listed = re.search(r"Claims: (.*?)\n\n", command(name, "--help")[1], re.S)[1]
     assert re.split(r",\s+", listed) == [*import_module(f"nnassay.assays.{name}").CLAIMS]
