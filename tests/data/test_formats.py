@@ -102,6 +102,15 @@ def test_what_only_looks_like_a_number_is_refused(cell):
         to_numbers(load_table({"v": [cell]}, "v", ()), "v")
 
 
+def test_half_of_a_character_is_named_and_a_whole_one_is_read(tmp_path):
+    path = tmp_path / "t.jsonl"
+    path.write_text('{"v": "\\ud83d\\ude00"}\n')
+    assert read_table(path, "v").cells["v"].tolist() == ["😀"]
+    path.write_text('{"v": 1}\n{"v": ["\\ud83d"]}\n')
+    with pytest.raises(InputError, match="line 2 holds half of a character"):
+        read_table(path, "v")
+
+
 def test_joined_files_and_bold_cells(tmp_path):
     (tmp_path / "t.csv").write_bytes("\ufeffv\r\n1\r\n\ufeffv\r\n2\r\n".encode())
     (tmp_path / "t.md").write_text("| v |\n|---|\n| 1 |\n| **2** |\n")

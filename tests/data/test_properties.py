@@ -18,6 +18,7 @@ from PIL import Image
 from nnassay import InputError
 from nnassay.data import (
     Table,
+    _fields,
     _files,
     _json,
     _numbers,
@@ -99,6 +100,28 @@ def test_the_quick_count_of_json_finds_the_longest_list(value):
     most = max(6, longest(value))
     assert not _json.has_longer_list(held, most)
     assert _json.has_longer_list(held, 5)
+
+
+NAMES = st.sampled_from([*sorted(_fields.KNOWN_NAMES), "role", "content", "columns", "data", "A"])
+VALUES = st.recursive(
+    st.sampled_from([None, True, 0, 1, 1.5, "", "a", "user", "assistant", "[1, 2]", "input"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=6,
+)
+FIELDS = "input output,question choices answer,messages,prompt chosen rejected,text context"
+RECORDS = st.sampled_from(FIELDS.split(",")).flatmap(
+    lambda names: st.fixed_dictionaries(dict.fromkeys(names.split(), VALUES))
+)
+
+
+@given(VALUES | RECORDS | st.lists(RECORDS, max_size=2))
+@settings(max_examples=100)
+def test_any_json_is_read_or_refused(tmp_path_factory, held):
+    path = tmp_path_factory.getbasetemp() / "any.json"
+    path.write_text(json.dumps(held))
+    for read in (load_task, lambda path: to_numbers(read_table(path, ["input"], ["*"]), "input")):
+        with contextlib.suppress(InputError):
+            read(path)
 
 
 def saved(save, *arguments, **options):

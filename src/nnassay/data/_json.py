@@ -11,6 +11,9 @@ from nnassay._errors import InputError, first_line
 Entry = tuple[int, Any]
 """A record's number, counted from 1, and the record as it was given."""
 
+SURROGATE = re.compile("[\ud800-\udfff]")
+"""Half of a character, which JSON can spell and no encoding can hold."""
+
 _SPACE = re.compile(r"\s*+")
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _SHORT_AND_FLAT = rb'[\[{](?:[^"\[\]{}]{1,99}+|%s){0,199}+[\]}]' % _STRING

@@ -19,7 +19,7 @@ import pandas as pd
 from nnassay._errors import InputError
 from nnassay.data._fields import SHARED_ROLES, Layout
 from nnassay.data._grids import column_key
-from nnassay.data._json import is_chat, listed
+from nnassay.data._json import SURROGATE, is_chat, listed
 from nnassay.data._kinds import (
     Choice,
     Completion,
@@ -37,7 +37,6 @@ _LETTER = re.compile(r"\(?([A-Za-z])[).:]?")
 _INDEX = re.compile(r"([0-9]{1,9})(\.0)?")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 _NUMPY_LIST = re.compile(rf"\[(?:\s*+(?:{_QUOTED.pattern}))++\s*\]", re.DOTALL)
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _ENOUGH_TO_COUNT_FROM_ONE = 10
 
 
@@ -105,7 +104,7 @@ class Record:
         text = str(value)
         if isinstance(value, datetime.datetime):
             text = text.removesuffix(" 00:00:00")  # a spreadsheet's date
-        if _SURROGATE.search(text):
+        if SURROGATE.search(text):
             raise self.fault(f"the {what} holds half of a character, a lone surrogate")
         return unicodedata.normalize("NFC", text)
 

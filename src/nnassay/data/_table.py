@@ -15,7 +15,7 @@ import pandas as pd
 from nnassay._errors import InputError, first_line
 from nnassay.data._files import Limit, open_rows, path_of
 from nnassay.data._grids import Grid, Header, column_key, column_name, find_header, widest_header
-from nnassay.data._json import Json, listed, records_in, under_header
+from nnassay.data._json import SURROGATE, Json, listed, records_in, under_header
 
 MAX_ROWS = 5_000_000
 _CELLS_A_BATCH = 200_000
@@ -134,7 +134,13 @@ def _json_frame(file: Json, required: Sequence[str]) -> tuple[pd.DataFrame, str]
         headed = whole and isinstance(whole[0], list)
         records = under_header(whole, file.source) if headed else whole
         numbers, unit = range(1, len(records) + 1), "entry"
+    has_escapes = "\\ud" in file.text or "\\uD" in file.text
     for number, record in zip(numbers, records, strict=True):
+        if has_escapes and SURROGATE.search(json.dumps(record, ensure_ascii=False)):
+            raise InputError(
+                f"{file.source}, {unit} {number} holds half of a character, a lone surrogate. "
+                "Correct or remove it."
+            )
         if not isinstance(record, Mapping):
             raise InputError(
                 f"{file.source}, {unit} {number} is no record. Give each row as an object, "
@@ -142,7 +148,7 @@ def _json_frame(file: Json, required: Sequence[str]) -> tuple[pd.DataFrame, str]
             )
     try:
         return _with_types(pd.DataFrame(records, numbers, dtype=object)), unit
-    except (OverflowError, UnicodeError) as error:
+    except OverflowError as error:
         raise InputError(f"{file.source} has a bad value: {first_line(error)}.") from None
 
 
