@@ -152,9 +152,9 @@ def test_a_field_that_is_alike_on_every_row_is_not_taken_for_the_input():
 
 
 def test_an_invisible_character_is_kept_and_named():
-    task = load_task([("a", "b"), ("c", "New\xa0York"), ("d\u200b", "e")])
+    task = load_task([("a", "b"), ("c", "New\xa0York"), ("d\u200b", "e"), ("it\u2019s", "f")])
     assert task.items[1].outputs == ("New\xa0York",)
-    assert re.search("2 item.*U.00A0, in The task, entry 2", task.notes[0])
+    assert re.search("3 item.*U.00A0, in The task, entry 2", task.notes[0])
 
 
 FACT = {"Base prompt": "Lyon is in", "true": " France", "new": " Peru", "meta": {"ids": [4, 5]}}

@@ -21,7 +21,7 @@ TaskSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
 
 _HOME = Path(__file__).parent
 _ROWS_TO_AN_INPUT = 10
-_UNSEEN = re.compile("[\0-\x08\x0e-\x1f\x7f\xa0\xad\u200b\u202f\u2060\ufeff]")
+_UNSEEN = re.compile("[\0-\x08\x0e-\x1f\x7f\xa0\xad\u200b\u2018\u2019\u202f\u2060\ufeff]")
 
 
 def load_task(source: TaskSource | Task, fields: Mapping[str, str] | None = None) -> Task:
@@ -129,7 +129,7 @@ def _check_inputs_differ(
 
 
 def _unseen_characters(items: list[TaskItem]) -> list[str]:
-    """A note on characters that look like a space or like nothing, and change the tokens."""
+    """A note on characters that pass for plain ones or for nothing, and change the tokens."""
 
     def first(held: Any) -> re.Match[str] | None:
         if isinstance(held, tuple):
@@ -138,8 +138,8 @@ def _unseen_characters(items: list[TaskItem]) -> list[str]:
 
     found = [(item.place, match[0]) for item in items if (match := first(item.content()))]
     return [
-        f"{len(found):,} item(s) hold a no-break space or an invisible character, which was kept. "
-        f"The first is U+{ord(character):04X}, in {place}."
+        f"{len(found):,} item(s) hold a curly apostrophe, a no-break space or an invisible "
+        f"character, which was kept. The first is U+{ord(character):04X}, in {place}."
         for place, character in found[:1]
     ]
 
