@@ -36,7 +36,8 @@ def test_a_sound_model_passes_and_comes_back_as_it_was(kind, dtype):
 
 def test_a_model_that_ignores_its_mask_or_its_positions_fails_with_padding_on_the_left():
     found = failing(ignoring("attention_mask"))
-    assert "pad-token" in found and set(found) <= {"pad-token", "left-padding"}
+    assert "does not hide the padding" in found["pad-token"]
+    assert set(found) <= {"pad-token", "left-padding"}
     assert list(failing(ignoring("position_ids"))) == ["left-padding"]
 
 

@@ -86,6 +86,18 @@ def test_a_fault_in_one_of_twelve_blocks_is_named_by_its_module(make, dtype, pla
     assert fault(model, other, inputs).source.startswith(f"module blocks.7.{module},")
 
 
+def test_another_epsilon_is_named_when_it_moves_the_output_less_than_float32_does():
+    model, other, inputs = transformers(torch.float32)
+    for net in (model, other):
+        net.embed.weight.mul_(10)
+    other.blocks[1].norm2.eps = 1e-6
+    row = fault(model, other, inputs)
+    assert row.measured < 1e-7 and row.source.startswith("module blocks.1.norm2,")
+    assert "one has 1e-06 and the other 1e-05" in row.note
+    x = noise(torch.float32, 100)
+    nnassay.assert_match(lambda x: x * 0.5**0.5, lambda x: x * 0.70710678, x)
+
+
 def test_a_fault_is_named_through_another_batching():
     model, other, inputs = transformers(torch.float32, depth=4)
     other.blocks[2].mlp[1].approximate = "tanh"

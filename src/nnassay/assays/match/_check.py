@@ -37,6 +37,7 @@ from nnassay.numerics.forward import (
     least_limit,
     located,
     one_rounding,
+    parting_by_setting,
     parting_under_noise,
     pooled_errors,
     rounding_error,
@@ -110,12 +111,12 @@ def run_factory(make: Callable[..., Any], config: MatchConfig, runner: Runner) -
     return run_check(reference, candidate, inputs, config, runner)
 
 
-def match(pair: Pair) -> Match:
-    """What holds of each claim."""
+def match(pair: Pair, cause: str = "") -> Match:
+    """What holds of each claim. If the `cause` of any gap is known, it is not searched for."""
     if stopped := _cannot_compare(pair):
         return Match(stopped, Outcome("accuracy is compared only where the maths is the same"))
     limit = gap_limit(pair, ALLOWANCES)
-    maths = _same_maths(pair, limit)
+    maths = _same_maths(pair, limit, cause)
     if maths.holds:
         accuracy = _as_accurate(pair)
     else:
@@ -139,7 +140,7 @@ def _cannot_compare(pair: Pair) -> Outcome | None:
     return None
 
 
-def _same_maths(pair: Pair, limit: Sizes) -> Outcome:
+def _same_maths(pair: Pair, limit: Sizes, cause: str) -> Outcome:
     ratio, at = worst(pair.gap, limit)
     gap, allowed, name = pair.relative(pair.gap, at), pair.relative(limit, at), pair.names[at[0]][0]
     outcome = Outcome("", name, gap, allowed or EXACT)
@@ -161,11 +162,11 @@ def _same_maths(pair: Pair, limit: Sizes) -> Outcome:
             f"{apart}, a little past the {allowed:.2g} that rounding explains; a step that cannot "
             "be seen into may round more than is usual, so try it in a wider dtype"
         )
-    parting = located(pair, limit)
+    parting = Parting(None, None) if cause else located(pair, limit)
     rounding = pair.relative(pair.errors[0], at)
     note = (
         f"the maths differs: {apart}, where a gap of {allowed:.2g} would be explained and "
-        f"the reference's own rounding is {rounding:.2g}; {_place(parting)}"
+        f"the reference's own rounding is {rounding:.2g}; {cause or _place(parting)}"
     )
     if reference.random != candidate.random:
         note += (
@@ -180,15 +181,9 @@ def _explained(pair: Pair, limit: Sizes, outcome: Outcome) -> Outcome:
     """The outcome of a gap within its limit, unless the operations themselves show a fault."""
     if worst(limit, EXACT * pair.scale)[0] <= 1 and not pair.compiled:
         return replace(outcome, note="the two agree exactly once rounding is taken away")
+    if refuted := _fault_within_limit(pair, outcome):
+        return refuted
     private = [each for side in pair.sides for each in pair.private(side)]
-    if worst(pair.gap, least_limit(pair, ALLOWANCES))[0] > 1:
-        wrong = np.flatnonzero((pair.gap > EXACT * pair.scale).any(axis=1))
-        if parting := parting_under_noise(*traces_of(pair, wrong)):
-            note = (
-                f"the maths differs: {_place(parting)}; there they are {parting.gap:.2g} "
-                f"apart, which no earlier rounding explains, although their outputs are within it"
-            )
-            return _naming(replace(outcome, note=note, measured=parting.gap, limit=SLIGHT), parting)
     why = "float32's own error"
     if pair.compiled or any(map(pair.kernel_eps, pair.sides)):
         why = "the rounding in a compiled kernel or another step that cannot be seen into"
@@ -201,6 +196,29 @@ def _explained(pair: Pair, limit: Sizes, outcome: Outcome) -> Outcome:
     if any(spacing([each.values.dtype]) > FLOAT32 for each in private):
         note += ", so check in float32 too"
     return replace(outcome, note=note)
+
+
+def _fault_within_limit(pair: Pair, outcome: Outcome) -> Outcome | None:
+    wrong = np.flatnonzero((pair.gap > EXACT * pair.scale).any(axis=1))
+    if not len(wrong):
+        return None
+    traces = traces_of(pair, wrong)
+    if worst(pair.gap, least_limit(pair, ALLOWANCES))[0] > 1 and (
+        parting := parting_under_noise(*traces)
+    ):
+        why = f"there they are {parting.gap:.2g} apart, which no earlier rounding explains"
+        outcome = replace(outcome, measured=parting.gap, limit=SLIGHT)
+    elif parting := parting_by_setting(*traces):
+        _, at = worst(pair.gap, EXACT * pair.scale)
+        gap, limit = pair.relative(pair.gap, at), pair.relative(EXACT * pair.scale, at)
+        why, outcome = f"there {parting.setting}", Outcome("", pair.names[at[0]][0], gap, limit)
+    else:
+        return None
+    gap = pair.relative(pair.gap, worst(pair.gap, pair.scale)[1])
+    note = (
+        f"the maths differs: {_place(parting)}; {why}, though the outputs are just {gap:.2g} apart"
+    )
+    return _naming(replace(outcome, note=note), parting)
 
 
 def _place(parting: Parting) -> str:

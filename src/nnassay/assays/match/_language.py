@@ -29,6 +29,8 @@ _TEXTS = (
 _DECODED = 4
 """The tokens that go through the cache one at a time."""
 _PADDING = 3
+# The two sides' inputs differ here, so the first operation where they part would say nothing.
+_CAUSES = {"pad-token": "the attention mask does not hide the padding from the other tokens"}
 _CACHES = ("cache", "past_key_values", "cache_params", "state")
 
 
@@ -131,7 +133,7 @@ def run_model(
                     )
                     rows += Match(why, why).rows(name)
                 else:
-                    rows += _with_top_token(match(pair).rows(name), pair)
+                    rows += _with_top_token(match(pair, _CAUSES.get(name, "")).rows(name), pair)
                     notes += [each for each in notes_on(pair) if each not in notes]
                 advance(name)
     window = getattr(source.config, "sliding_window", None)

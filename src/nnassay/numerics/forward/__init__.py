@@ -4,7 +4,12 @@ A `Computation` runs one side plainly and precisely, and a `Pair` holds two agai
 """
 
 from nnassay.numerics.forward._computation import Computation
-from nnassay.numerics.forward._divergence import SLIGHT, Parting, parting_under_noise
+from nnassay.numerics.forward._divergence import (
+    SLIGHT,
+    Parting,
+    parting_by_setting,
+    parting_under_noise,
+)
 from nnassay.numerics.forward._pair import EXACT, FLOAT32, Pair, Sizes, worst
 from nnassay.numerics.forward._precise import Workspace
 from nnassay.numerics.forward._rounding import (
@@ -32,6 +37,7 @@ __all__ = [
     "least_limit",
     "located",
     "one_rounding",
+    "parting_by_setting",
     "parting_under_noise",
     "pooled_errors",
     "rounding_error",

@@ -46,12 +46,14 @@ class Parting:
 
     Attributes:
         rearranged: Both have all the same numbers, and `candidate` is only its last operation.
+        setting: In words, the argument in which the two operations differ.
     """
 
     reference: Step | None
     candidate: Step | None
     gap: float = math.nan
     rearranged: bool = False
+    setting: str = ""
 
 
 class Trace:
@@ -247,6 +249,40 @@ def parting_under_noise(reference: Trace, candidate: Trace) -> Parting | None:
         if gap > SLIGHT:
             return Parting(peer, step, gap)
     return None
+
+
+def parting_by_setting(reference: Trace, candidate: Trace) -> Parting | None:
+    """One operation on the same numbers, with clearly another setting, however small its effect.
+
+    A wrong epsilon in one late block can move the outputs less than a constant typed to 8 digits.
+    """
+    live = set(candidate.ends)
+    for step in reversed(candidate.steps):
+        if step in live:
+            live.update(candidate.parents[step])
+    for step in candidate.steps:
+        own = _settings(step)
+        if step not in live or step.traits.moves or all(type(x) is int for x in own.values()):
+            continue
+        values = candidate.result(step)
+        peers = [(peer, _apart(values, theirs)) for peer, theirs in reference.near(values, 1e-4)]
+        if any(gap <= _DIGITS for _, gap in peers):
+            continue
+        for peer, gap in peers:
+            if peer.op is not step.op or not _same_inputs(step, peer):
+                continue
+            for name, theirs in _other_settings(step, peer).items():
+                if isinstance(theirs, str) or not math.isclose(own[name], theirs, rel_tol=0.01):
+                    setting = f"one has {own[name]!r} and the other {theirs!r}"
+                    return Parting(peer, step, gap, setting=setting)
+    return None
+
+
+def _same_inputs(step: Step, peer: Step) -> bool:
+    return len(step.inputs) == len(peer.inputs) and all(
+        a.shadow.shape == b.shadow.shape and _apart(as_real(a.shadow), as_real(b.shadow)) <= _DIGITS
+        for a, b in zip(step.inputs, peer.inputs, strict=True)
+    )
 
 
 def _other_settings(step: Step, peer: Step) -> dict[str, Any]:
