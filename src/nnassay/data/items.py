@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -153,7 +153,8 @@ class Items:
         if isinstance(held, pd.DataFrame | pd.Series):
             return held.iloc[self.indices]
         if isinstance(held, data.Dataset | data.DataLoader):
-            return Indexed.of(held, self.name).batch(self.indices)
+            dataset, collate = _opened(held, self.name)
+            return _stacked([dataset[i] for i in self.indices.tolist()], collate, self.name)
         return [held[i] for i in self.indices.tolist()]
 
 
@@ -170,38 +171,27 @@ def items_of(given: Any, name: str) -> Items:
     return Items(name, given, np.arange(lengths[0]), {})
 
 
-@dataclass(frozen=True)
-class Indexed:
-    """A `Dataset`, or a `DataLoader`'s, from which an assay chooses the items itself."""
+def _opened(given: Any, name: str) -> tuple[Any, Callable[[Any], Any]]:
+    """What to index for an item, and the function that stacks items into a batch."""
+    if not isinstance(given, data.DataLoader):
+        return given, data.default_collate
+    plain = isinstance(given.sampler, data.SequentialSampler | data.RandomSampler)
+    if not plain or given.batch_size is None:
+        raise InputError(
+            f"The {name} DataLoader draws its own items, and the assay must choose them by "
+            "index. Give a Dataset with a length, or a Subset of it."
+        )
+    return given.dataset, given.collate_fn
 
-    name: str
-    dataset: Any
-    collate: Callable[[Any], Any]
 
-    @classmethod
-    def of(cls, given: Any, name: str) -> Self:
-        if not isinstance(given, data.DataLoader):
-            return cls(name, given, data.default_collate)
-        plain = isinstance(given.sampler, data.SequentialSampler | data.RandomSampler)
-        if not plain or given.batch_size is None:
-            raise InputError(
-                f"The {name} DataLoader draws its own items, and the assay must choose them by "
-                "index. Give a Dataset with a length, or a Subset of it."
-            )
-        return cls(name, given.dataset, given.collate_fn)
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def batch(self, indices: Iterable[Any]) -> Any:
-        items = [self.dataset[int(i)] for i in indices]
-        try:
-            return self.collate(items)
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise InputError(
-                f"The {self.name} items do not stack into a batch: {first_line(error)}. Make them "
-                "tensors of one shape, or give a DataLoader whose collate_fn does."
-            ) from None
+def _stacked(items: list[Any], collate: Callable[[Any], Any], name: str) -> Any:
+    try:
+        return collate(items)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The {name} items do not stack into a batch: {first_line(error)}. Make them "
+            "tensors of one shape, or give a DataLoader whose collate_fn does."
+        ) from None
 
 
 def inputs_and_labels(batch: Any) -> tuple[Any, Any]:
@@ -221,7 +211,7 @@ def examples_in(
 ) -> tuple[Any, Any]:
     """The inputs and labels, as tensors, of a batch that `Items.read` gave."""
     if not collated and _is_records(held):
-        held, collated = Indexed.of(held, name).batch(range(len(held))), True
+        held, collated = _stacked(held, data.default_collate, name), True
     inputs, labels = inputs_and_labels(held)
     if labelled and labels is None:
         raise InputError(
@@ -243,7 +233,7 @@ def _lengths(held: Any, name: str) -> set[int]:
     if isinstance(held, tuple | Mapping):
         columns = held.values() if isinstance(held, Mapping) else held
         return {length for column in columns for length in _lengths(column, name)}
-    held = Indexed.of(held, name).dataset
+    held, _ = _opened(held, name)
     indexed = hasattr(held, "__getitem__") and hasattr(held, "__len__")
     stream = isinstance(held, str | bytes | data.IterableDataset)
     if not indexed or stream or getattr(held, "ndim", 1) == 0:
