@@ -49,6 +49,12 @@ def toy_run(toy_files, tmp_path_factory):
 
 
 @pytest.fixture
+def undrawn(monkeypatch):
+    """Figures take most of the time of a tiny run."""
+    monkeypatch.setattr("nnassay.runs.Result._write_report", lambda *_: None)
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `nnassay` in this process, and returns its status, stdout and stderr."""
     from nnassay.cli import main

@@ -292,8 +292,7 @@ def test_bad_input_is_named(model, options, message):
         audit(model, **options)
 
 
-def test_a_folder_is_not_resumed_after_a_closure_or_an_attribute_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(nnassay.Result, "_write_report", lambda *_: None)
+def test_a_folder_is_not_resumed_after_a_closure_or_an_attribute_changed(tmp_path, undrawn):
     knobs, model, baseline = {"sign": 1}, Net(), Net()
     options = {"credit": lambda states, _: [knobs["sign"] * h for h in states], "probe": 2}
 
@@ -313,8 +312,7 @@ def test_a_folder_is_not_resumed_after_a_closure_or_an_attribute_changed(tmp_pat
     assert again() == first
 
 
-def test_a_baseline_that_a_function_trains_is_never_taken_from_the_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(nnassay.Result, "_write_report", lambda *_: None)
+def test_a_baseline_that_a_function_trains_is_never_taken_from_the_folder(tmp_path, undrawn):
     answers = [0, 2]
 
     def trains(fresh):

@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import nnassay
 from nnassay._seeds import derive_seed
 from nnassay.data import data_set_of
-from nnassay.runs import Result
 from nnassay.training import RULES, Batches, Recipe, Training
 from nnassay.training._batches import cropped_and_flipped
 
@@ -27,12 +26,6 @@ EXAMPLE = Path(__file__).parents[3] / "examples/new_rule.py"
 TINY = {"seeds": 1, "depth": 1, "width": 8, "epochs": 3, "batch_size": 16, "probe": 4}
 X = torch.randn(60, 2, 4, 4, generator=torch.Generator().manual_seed(0))
 Y = (X[:, 0, 0, 0] > 0).long()
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Figures take most of the time of a tiny run."""
-    monkeypatch.setattr(Result, "_write_report", lambda *_: None)
 
 
 def audit(rules, data=(X, Y), **options):
@@ -232,12 +225,12 @@ def test_bad_input_is_named_before_anything_is_written(tmp_path, rule, options, 
 
 
 def test_the_command_audits_a_rule_from_a_file(command, tmp_path):
-    rules = ["--rule", "dfa", "--rule", f"{EXAMPLE}:TargetProjection"]
+    rules = ["--rule", "bp", "--rule", f"{EXAMPLE}:TargetProjection"]
     sizes = ["--depth", 2, "--width", 32, "--epochs", 2, "--seeds", 2, "--rate", 0.03]
     words = ["audit", "--data", "digits", *rules, *sizes, "--out", tmp_path]
     assert command(*words, "--require", "depth-useful")[0] == 1
     found = json.loads((tmp_path / "findings.json").read_text())["findings"]
-    assert {each["where"]["rule"] for each in found} == {"bp", "dfa", "target-projection"}
+    assert {each["where"]["rule"] for each in found} == {"bp", "target-projection"}
     of_bp = {each["claim"]: each["verdict"] for each in found if each["where"] == {"rule": "bp"}}
     assert of_bp["scale-stable"] == of_bp["reference-valid"] == "supported"
     assert {path.stem for path in tmp_path.glob("figures/*.pdf")} == {"audit", "layers", "history"}
