@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from nnassay.data import load_task
-from nnassay.lm import Edit, LanguageModel, Question, Scorer, source_of, states_at
+from nnassay.lm import Edit, ItemScorer, LanguageModel, Question, source_of, states_at
 
 MODEL = "openai-community/gpt2"
 PROMPTS = 32
@@ -65,7 +65,7 @@ def against(baselines: Mapping[str, str], python: Path) -> Iterator[dict[str, An
     model = source_of(MODEL, "model", "cpu", "float32").load(512 << 20)
     with model.running():
         sweeps = list(_sweeps(model))
-        Scorer(model, sweeps[0].questions[:2], fast=True).screen(sweeps[0].edits[-1:])
+        ItemScorer(model, sweeps[0].questions[:2]).screen(sweeps[0].edits[-1:])
         before = [_ours(model, sweep) for sweep in sweeps]
         theirs = {name: _theirs(python, tool, sweeps) for name, tool in baselines.items()}
         after = [_ours(model, sweep) for sweep in sweeps]
@@ -114,7 +114,7 @@ def _ours(model: LanguageModel, sweep: Sweep) -> Turn:
                 block.register_forward_pre_hook(lambda _, a: tokens.append(a[0][..., 0].numel()))
             )
         start = time.process_time()
-        right, _ = Scorer(model, sweep.questions, fast=True).screen(sweep.edits)
+        right, _ = ItemScorer(model, sweep.questions, checked=True).screen(sweep.edits)
         seconds = time.process_time() - start
     square = torch.rand(1536, 1536)
     return Turn(right, seconds, 2e-9 * weights * sum(tokens), _rate(square), _rate(square.numpy()))

@@ -19,7 +19,6 @@ from nnassay.lm import (
     Edit,
     ItemScorer,
     Question,
-    Scorer,
     preflight,
     source_of,
     states_at,
@@ -186,12 +185,7 @@ def test_a_quantized_model_gets_the_tolerance_of_its_own_noise():
     assert scored(model) == (pytest.approx(own_log_probs(module), abs=0.1), [])
     with model.running():
         checked = preflight(model, PROMPTS, (21, 22))
-    assert (
-        1e-3
-        < checked.no_op_error
-        < checked.tolerance
-        == tolerance_of(model, [(*prompt, 21, 22) for prompt in PROMPTS])
-    )
+    assert 1e-3 < checked.no_op_error < tolerance_of(model, [(*p, 21, 22) for p in PROMPTS])
 
 
 def test_autocast_and_tf32_widen_the_tolerance_and_randomness_does_not():
@@ -200,7 +194,9 @@ def test_autocast_and_tf32_widen_the_tolerance_and_randomness_does_not():
     with torch.autocast("cpu", torch.bfloat16), model.running():
         checked = preflight(model, PROMPTS, (21, 22))
         assert scored(model, EDIT)[1] == []
-    assert checked.obstacle is None and checked.no_op_error <= checked.tolerance == 0.3
+        assert (
+            checked.obstacle is None and checked.no_op_error <= tolerance_of(model, PROMPTS) == 0.3
+        )
     with model.blocks[2].mlp.register_forward_hook(lambda m, a, out: out + torch.randn_like(out)):
         assert tolerance_of(model, PROMPTS) == 1e-3
     before = torch.backends.mkldnn.matmul.fp32_precision
@@ -272,9 +268,9 @@ def test_running_out_of_memory_halves_the_batch(error, monkeypatch):
 
     def by_pairs(model):
         questions = [Question.of(model.codec, item.prompt, ["boat"]) for item in items]
-        with model.running():
-            (replies,) = Scorer(model, questions, fast=True).replies([EDIT], whole_words=False)
-        return [reply.log_prob for reply in replies]
+        scorer = ItemScorer(model, questions, repeatable=True)
+        scorer.screen([EDIT])
+        return scorer.scores([EDIT])[0].others["log-prob"]
 
     module.model.layers[2].register_forward_pre_hook(allocate)
     expected, limit[0] = by_items(tiny.wrap(module)), 100
@@ -300,7 +296,8 @@ def test_the_count_of_waits_for_the_device_does_not_grow_with_the_rows(monkeypat
             for name in ("item", "tolist", "cpu", "__float__", "__int__", "__bool__"):
                 real = getattr(torch.Tensor, name)
                 patch.setattr(torch.Tensor, name, lambda t, real=real: seen.append(1) or real(t))
-            Scorer(model, questions, fast=True).replies([EDIT], whole_words=False)
+            pairs = ItemScorer(model, questions)
+            pairs.scores([EDIT], whole_words=False), pairs.screen([EDIT])
             scorer = ItemScorer(model, items)
             scorer.scores([EDIT]), scorer.kl([EDIT]), scorer.states()
         return len(seen)

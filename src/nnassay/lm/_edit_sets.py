@@ -7,7 +7,7 @@ sequences share passes and prefixes. Each function is tried on random states to 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
@@ -15,10 +15,23 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
-from nnassay.lm._engines import Edit
 from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Tokens
 from nnassay.sites import Site, Span, capture, edit, find_module, place_of
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`state <- vector` or `state <- state + vector`, at a block's output and the prompt's end.
+
+    Attributes:
+        vector: [width], or [item, width] to give each item its own.
+    """
+
+    layer: int
+    vector: Tensor
+    replace: bool
+
 
 EditSet = Edit | Mapping[Any, Callable[[Tensor], Tensor]] | None
 """No edit, a vector at the prompt's last token, or a mapping as `nnassay.edit` takes."""
@@ -74,12 +87,15 @@ class Edits:
     changes: Sequence[Change] = ()
     unchanged: int = -1
     route: Literal["shared", "batched", "alone"] = "shared"
+    _firsts: dict[int, int] = field(default_factory=dict, repr=False)
 
     def first(self, prompt: int) -> int:
         """The first position that it changes, or the prompt's last if that comes sooner."""
-        covered = (change.covered(prompt, prompt) for change in self.changes)
-        firsts = (min(each[:1] if isinstance(each, range) else each) for each in covered if each)
-        return min(firsts, default=prompt - 1)
+        if prompt not in self._firsts:
+            covered = filter(None, (change.covered(prompt, prompt) for change in self.changes))
+            firsts = (min(each[:1] if isinstance(each, range) else each) for each in covered)
+            self._firsts[prompt] = min(firsts, default=prompt - 1)
+        return self._firsts[prompt]
 
     @cached_property
     def reach(self) -> int:
@@ -161,7 +177,9 @@ class EditReader:
             return vector.to(hidden) if given.replace else hidden + vector.to(hidden)
 
         site = Site(self._model.sites[given.layer], positions=-1)
-        return Edits([self._change(site, function)], given.layer)
+        return Edits(
+            [Change(site, function, self._model.blocks[given.layer], given.layer)], given.layer
+        )
 
     def _change(self, key: str | Site, function: Callable[[Tensor], Tensor]) -> Change:
         site = key if isinstance(key, Site) else Site(key)

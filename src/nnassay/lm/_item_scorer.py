@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from itertools import accumulate, islice
 from numbers import Real
 from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeVar
@@ -16,11 +16,12 @@ from torch import Tensor
 from nnassay._errors import InputError
 from nnassay.data import TaskItem
 from nnassay.lm._divergence import Divergences
-from nnassay.lm._edit_sets import Case, Edits, EditSet
-from nnassay.lm._matching import Matcher, Status, agreed, contains, token_f1
+from nnassay.lm._edit_sets import Case, Edit, Edits, EditSet
+from nnassay.lm._exact_match import ExactMatch, Reply
+from nnassay.lm._matching import contains, token_f1
 from nnassay.lm._model import LanguageModel
-from nnassay.lm._passes import Passes, Prediction
-from nnassay.lm._prompts import Encoded, Prompter, Prompting, where
+from nnassay.lm._passes import Passes
+from nnassay.lm._prompts import Answer, Encoded, Prompter, Prompting, where
 from nnassay.lm._text import Question, Tokens, common_length
 from nnassay.models import Scores
 
@@ -59,17 +60,21 @@ class ItemScorer:
     model itself needs `changed` or `clear`. `indices` choose items, and are by default all.
 
     Args:
+        items: Items as they were read, or pairs that are already in this model's tokens.
         match: How generated text is scored. `exact` is for pairs. `contains`, `f1` or a function
             of the item and its text replace the score of every kind of item.
         as_choice: Whether a pair that has a `wrong` answer is scored as a choice.
         per_length: Whether a choice's log-probability is divided by its length in characters.
         fast: False keeps to plain hooks.
+        checked: Whether `preflight` has already allowed the fast path for such prompts.
+        repeatable: Whether `scores` and `screen` must give the same bits whatever was scored
+            before. All the items are then cached at once, and nothing else stays.
     """
 
     def __init__(
         self,
         model: LanguageModel,
-        items: Sequence[TaskItem],
+        items: Sequence[TaskItem | Question],
         prompting: Prompting | None = None,
         *,
         match: Match = "exact",
@@ -77,6 +82,8 @@ class ItemScorer:
         per_length: bool = False,
         max_new_tokens: int = 32,
         fast: bool = True,
+        checked: bool = False,
+        repeatable: bool = False,
     ) -> None:
         if not (callable(match) or match in ("exact", *_MATCHES)):
             raise InputError(
@@ -88,28 +95,32 @@ class ItemScorer:
         self.model, self.items = model, list(items)
         self._match, self._per_length, self._max_new_tokens = match, per_length, max_new_tokens
         prompter = Prompter(model.codec, model.context, prompting or Prompting())
-        self._chat = prompter.chat
-        self._encoded = [prompter.encode(item, as_choice=as_choice) for item in self.items]
+        self._chat, self._repeatable = prompter.chat, repeatable
+        self._encoded = [
+            _as_pair(i) if isinstance(i, Question) else prompter.encode(i, as_choice=as_choice)
+            for i in self.items
+        ]
         lengths = [each.main.prompt + each.main.tokens for each in self._encoded]
         self._new_passes = partial(
             Passes, model, [min(lengths, key=len), max(lengths, key=len)], fast=fast
         )
-        self.clear()
+        self.clear(checked=checked)
 
-    def clear(self) -> None:
+    def clear(self, *, checked: bool = False) -> None:
         """Forgets all that it has computed, and what its preflight found."""
-        self._passes = self._new_passes()
+        self._passes = self._new_passes(checked=checked)
         self._divergences = Divergences(self.model, self._passes)
+        self._exact = ExactMatch(self.model, self._passes, self._questions)
 
     @contextmanager
     def changed(self) -> Iterator[None]:
         """For a block in which the model is changed. What was cached before is back afterwards."""
-        before = self._passes, self._divergences
+        before = self._passes, self._divergences, self._exact
         self.clear()
         try:
             yield
         finally:
-            self._passes, self._divergences = before
+            self._passes, self._divergences, self._exact = before
 
     @_runs_model
     def scores(
@@ -126,26 +137,24 @@ class ItemScorer:
                 at the token that made it wrong. The scores are the same.
         """
         trials = self._trials(edit_sets, indices)
+        self._rewind()
         exact = self._match == "exact"
-        predictions = self._predict(trials, past_the_end=exact)
-        log_probs = [[each.log_prob for each in own] for own in predictions]
-        if exact:
-            replies = self._exact_matches(trials, predictions, whole_words)
-            scored = [
-                replies.get(t) or self._by_likelihood(trial.item, log_probs[t])
-                for t, trial in enumerate(trials)
-            ]
-        else:
+        pairs = [t for t, trial in enumerate(trials) if exact and trial.item.kind == "pair"]
+        asked = [(trials[t].number, trials[t].edits) for t in pairs]
+        scored = dict(zip(pairs, self._exact.replies(asked, whole_words=whole_words), strict=True))
+        rest = {t: trial for t, trial in enumerate(trials) if t not in scored}
+        for (t, trial), own in zip(rest.items(), self._log_probs([*rest.values()]), strict=True):
+            scored[t] = Reply(*(self._by_likelihood(trial.item, own) if exact else (0, "")), own)
+        if not exact:
             texts = self._texts(trials, self._max_new_tokens, one_line=not callable(self._match))
-            scored = [self._by_text(trial, text) for trial, text in zip(trials, texts, strict=True)]
+            for t, (trial, text) in enumerate(zip(trials, texts, strict=True)):
+                scored[t] = Reply(*self._by_text(trial, text), scored[t].log_probs)
         found = [
             Scores([], {"item": [], "said": [], "expected": []}, {"log-prob": []})
             for _ in edit_sets
         ]
-        for t, (trial, own, (value, said)) in enumerate(
-            zip(trials, log_probs, scored, strict=True)
-        ):
-            scores = found[t * len(found) // len(trials)]
+        for t, trial in enumerate(trials):
+            scores, (value, said, own) = found[t * len(found) // len(trials)], scored[t]
             scores.values.append(math.nan if any(map(math.isnan, own)) else value)
             scores.texts["item"].append(self.items[trial.number].name)
             scores.texts["said"].append(said)
@@ -154,12 +163,28 @@ class ItemScorer:
         return found
 
     @_runs_model
+    def screen(
+        self, edits: Sequence[Edit], indices: Sequence[int] | None = None
+    ) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+        """Exact matches on pairs for a sweep of many vectors, mostly without the full output head.
+
+        Returns:
+            Two arrays of [edit, item]: whether the reply was right, and a score to break ties
+            with, which is the log-probability of the answer's first piece on a shortlist.
+        """
+        trials = self._trials(edits, indices)
+        if any(trial.item.kind != "pair" for trial in trials):
+            raise InputError("Only pairs can be screened. Use scores for other kinds of item.")
+        self._rewind(shortlist=True)
+        correct, likelihoods = self._exact.screen([(t.number, t.edits) for t in trials])
+        return correct.reshape(len(edits), -1), likelihoods.reshape(len(edits), -1)
+
+    @_runs_model
     def log_probs(
         self, edit_sets: Sequence[EditSet], indices: Sequence[int] | None = None
     ) -> list[list[list[float]]]:
         """Summed log-probabilities, as [edit set][item][answer]."""
-        predictions = self._predict(self._trials(edit_sets, indices))
-        return _split([[each.log_prob for each in own] for own in predictions], len(edit_sets))
+        return _split(self._log_probs(self._trials(edit_sets, indices)), len(edit_sets))
 
     @_runs_model
     def generate(
@@ -294,61 +319,44 @@ class ItemScorer:
             read = self._passes.reader.for_items(given, chosen, len(self.items))
             for index, edits in zip(chosen, read, strict=True):
                 item = self._encoded[index]
-                if any(change.listed for change in edits.changes):
+                if not isinstance(given, Edit) and any(each.listed for each in edits.changes):
                     prompt = len(item.prompt if generating else item.main.prompt)
                     length = self.model.context if generating else item.length
                     edits.check_positions(prompt, length, where(self.items[index]))
                 trials.append(_Trial(index, item, edits))
         return trials
 
-    def _predict(
-        self, trials: Sequence[_Trial], *, past_the_end: bool = False
-    ) -> list[list[Prediction]]:
-        """With `past_the_end`, a pair's pass also shows what follows its answer."""
-        cases, answers = [], []
-        for _, item, edits in trials:
-            whole = past_the_end and item.kind == "pair" and edits.route != "alone"
-            for prompt, tokens, _ in item.answers:
-                cases.append(Case(prompt, tokens if whole else tokens[:-1], edits))
-                answers.append(tokens)
-        found = iter(self._passes.predict(cases, answers))
-        return [list(islice(found, len(trial.item.answers))) for trial in trials]
+    def _log_probs(self, trials: Sequence[_Trial]) -> list[list[float]]:
+        """[trial][answer]."""
+        answers = [(answer, trial.edits) for trial in trials for answer in trial.item.answers]
+        cases = [Case(answer.prompt, answer.tokens[:-1], edits) for answer, edits in answers]
+        found = iter(self._passes.predict(cases, [answer.tokens for answer, _ in answers]))
+        return [[each.log_prob for each in islice(found, len(t.item.answers))] for t in trials]
 
-    def _exact_matches(
-        self, trials: Sequence[_Trial], predictions: Sequence[list[Prediction]], whole_words: bool
-    ) -> dict[int, tuple[float, str]]:
-        """Decodes each pair from where the model's own choices left its answers."""
-        pairs = [t for t, trial in enumerate(trials) if trial.item.kind == "pair"]
-        items = {trials[t].number: trials[t].item for t in pairs}
-        numbers = {index: number for number, index in enumerate(items)}
-        codec = self.model.codec
-        questions = [
-            Question.from_tokens(codec, i.prompt, _right_texts(i), [a.tokens for a in i.answers])
-            for i in items.values()
-        ]
-        matcher = Matcher(codec, self.model.context, questions)
-        asked, cases = [numbers[trials[t].number] for t in pairs], []
-        for t in pairs:
-            _, item, edits = trials[t]
-            drafts = zip(item.answers, predictions[t], strict=True)
-            # A function that sees whole sequences may not be causal, so no draft is trusted.
-            known = [agreed(a.tokens, p.guesses) for a, p in drafts if edits.route != "alone"]
-            cases.append(Case(item.prompt, max(known, key=len, default=()), edits))
+    @cached_property
+    def _questions(self) -> dict[int, Question]:
+        """The pairs, by their index."""
+        return {
+            i: item
+            if isinstance(item, Question)
+            else Question.from_tokens(
+                self.model.codec, own.prompt, _right_texts(own), [a.tokens for a in own.answers]
+            )
+            for i, (item, own) in enumerate(zip(self.items, self._encoded, strict=True))
+            if own.kind == "pair"
+        }
 
-        def goes_on(k: int, said: Tokens) -> bool:
-            undecided = (Status.OPEN, Status.SPELLED)
-            return matcher.goes_on(asked[k], self._ended(said), undecided, whole_words)
-
-        found = {}
-        for t, k, reply in zip(pairs, asked, self._passes.generate(cases, goes_on, 4), strict=True):
-            said = self._ended(reply or ())
-            right = matcher.status(k, said) == Status.RIGHT
-            found[t] = math.nan if reply is None else float(right), matcher.text(said)
-        return found
-
-    def _ended(self, said: Tokens) -> Tokens:
-        """Any token that ends a turn reads as the end of the text."""
-        return tuple(self.model.codec.start if t in self.model.stops else t for t in said)
+    def _rewind(self, *, shortlist: bool = False) -> None:
+        """Puts a repeatable scorer's cache in the state that each call starts from."""
+        if not self._repeatable:
+            return
+        unedited = Edits()
+        cases = [Case(each.main.prompt, each.main.tokens, unedited) for each in self._encoded]
+        self._passes.hold(cases)
+        if shortlist:
+            # Making it on first use runs the model too.
+            _ = self._exact.shortlist
+            self._passes.hold(cases)
 
     def _by_likelihood(self, item: Encoded, log_probs: list[float]) -> tuple[float, str]:
         if item.kind == "text":
@@ -404,6 +412,12 @@ class ItemScorer:
         }
 
 
+def _as_pair(question: Question) -> Encoded:
+    written = zip(question.spellings, question.answers, strict=False)
+    answers = tuple(Answer(question.prompt, *each) for each in written)
+    return Encoded("pair", question.prompt, answers, tuple(range(len(answers))))
+
+
 def _along(trials: Sequence[_Trial]) -> list[Case]:
     """The cases whose positions predict each item's main answer."""
     return [Case(t.item.main.prompt, t.item.main.tokens[:-1], t.edits) for t in trials]
@@ -415,6 +429,8 @@ def _right_texts(item: Encoded) -> list[str]:
 
 def _log_prob_of_right(item: Encoded, log_probs: list[float]) -> float:
     """Pools the right answers, each once. A lone negative text has its own."""
+    if len(item.right) <= 1:
+        return log_probs[item.right[0] if item.right else 0]
     distinct = {item.answers[i].tokens: log_probs[i] for i in item.right or (0,)}
     with np.errstate(invalid="ignore"):
         return float(np.logaddexp.reduce(list(distinct.values())))

@@ -7,7 +7,7 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import IntEnum
 
 from nnassay.lm._text import Codec, Question, Tokens
@@ -29,8 +29,10 @@ class Status(IntEnum):
 class Matcher:
     """Judges replies to some questions token by token, and remembers what it has judged."""
 
-    def __init__(self, codec: Codec, context: int, questions: Sequence[Question]) -> None:
-        self._codec, self._context, self.questions = codec, context, questions
+    def __init__(
+        self, codec: Codec, context: int, questions: Mapping[int, Question], stops: Collection[int]
+    ) -> None:
+        self._codec, self._context, self.questions, self._stops = codec, context, questions, stops
         self._texts: dict[Tokens, str] = {}
         self._statuses: dict[tuple[int, Tokens], Status] = {}
 
@@ -49,8 +51,10 @@ class Matcher:
         return self._statuses[question, said]
 
     def text(self, said: Tokens) -> str:
+        """Any token that ends a turn reads as the end of the text."""
         if said not in self._texts:
-            self._texts[said] = self._codec.text(said)
+            ended = tuple(self._codec.start if token in self._stops else token for token in said)
+            self._texts[said] = self._codec.text(ended)
         return self._texts[said]
 
     def goes_on(

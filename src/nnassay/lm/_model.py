@@ -198,36 +198,20 @@ def free_memory() -> None:
 
 def states_at(model: LanguageModel, texts: Texts) -> Tensor:
     """Float32 states on the CPU, as [layer, row, width], with a row for each position given."""
+    starts = [0, *accumulate(len(positions) for _, positions in texts)]
 
     def run() -> Tensor:
-        count = sum(len(positions) for _, positions in texts)
-        states = torch.empty(model.depth, count, model.width)
-        for batch, rows in batched(model, texts):
-            taken = batch_states(model, [texts[i] for i in batch], wrapped=True, use_cache=False)
-            states[:, rows] = taken.float().cpu()
+        states = torch.empty(model.depth, starts[-1], model.width)
+        for batch in model.batches([len(ids) for ids, _ in texts]):
+            rows = [row for i in batch for row in range(starts[i], starts[i + 1])]
+            states[:, rows] = _batch_states(model, [texts[i] for i in batch]).float().cpu()
         return states
 
     return model.within_memory(run)
 
 
-def batched(
-    model: LanguageModel, texts: Texts, before: int = 0
-) -> Iterator[tuple[list[int], list[int]]]:
-    """Each batch's texts, and where its rows belong among those of all the texts.
-
-    Args:
-        before: The tokens that precede each text, whose keys and values take memory too.
-    """
-    starts = [0, *accumulate(len(positions) for _, positions in texts)]
-    kept = 16 * before * model.depth * model.width
-    for batch in model.batches([len(ids) for ids, _ in texts], extra=kept):
-        yield batch, [row for i in batch for row in range(starts[i], starts[i + 1])]
-
-
-def batch_states(
-    model: LanguageModel, texts: Texts, *, wrapped: bool = False, **inputs: Any
-) -> Tensor:
-    """[layer, row, width] from one forward pass, through any wrapper if `wrapped`."""
+def _batch_states(model: LanguageModel, texts: Texts) -> Tensor:
+    """[layer, row, width] from one forward pass, through any wrapper."""
     sequences = [ids for ids, _ in texts]
     where = [(i, position) for i, (_, positions) in enumerate(texts) for position in positions]
     rows, columns = torch.tensor(where, dtype=torch.long).reshape(-1, 2).T
@@ -247,10 +231,10 @@ def batch_states(
         return hidden
 
     with model.editing({layer: partial(keep, layer) for layer in range(model.depth)}):
-        if wrapped and model.outer is not model.module:
+        if model.outer is not model.module:
             # PEFT leaves its hooks behind if a pass is ended early.
             short = {"logits_to_keep": 1} if "logits_to_keep" in model.arguments else {}
-            model.outer(input_ids=ids, **short, **inputs)
+            model.outer(input_ids=ids, use_cache=False, **short)
         else:
-            model.run_blocks(model.depth - 1, input_ids=ids, **inputs)
+            model.run_blocks(model.depth - 1, input_ids=ids, use_cache=False)
     return taken

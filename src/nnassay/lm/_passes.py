@@ -1,6 +1,8 @@
 """Log-probabilities, greedy text and divergences for many cases, each by its quickest route."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -10,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nnassay.lm._edit_sets import BatchEdits, Case, EditReader, editing_alone
+from nnassay.lm._edit_sets import BatchEdits, Case, Edit, EditReader, Edits, editing_alone
 from nnassay.lm._model import LanguageModel, states_at
-from nnassay.lm._prefix_tree import Chunk, PrefixTree, Step
-from nnassay.lm._preflight import fast_path_obstacle, logit_error
+from nnassay.lm._prefix_tree import Chunk, PrefixTree, Step, chunk_of
+from nnassay.lm._preflight import fast_path_obstacle, logit_error, logits_alone
 from nnassay.lm._text import Tokens
 from nnassay.sites import Site
 
@@ -22,7 +24,10 @@ _MOST_HEAD_ROWS_ON_CPU = 256
 
 
 class Prediction(NamedTuple):
-    """An answer's summed log-probability, and the likeliest token at each of its positions."""
+    """An answer's summed log-probability, and the likeliest token at each of its positions.
+
+    That token is -1 where the logits are NaN.
+    """
 
     log_prob: float
     guesses: list[int]
@@ -34,8 +39,8 @@ class PlainPasses:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
 
-    def logits(self, features: Tensor) -> Tensor:
-        return features.float()
+    def logits(self, features: Tensor, among: Tensor | None = None) -> Tensor:
+        return (features if among is None else features[:, among]).float()
 
     def features(self, cases: Sequence[Case]) -> Iterator[Chunk]:
         for batch, logits in self._batches(cases):
@@ -85,17 +90,23 @@ class PlainPasses:
             yield [shared[k] for k in batch], logits
 
 
+Engine = PrefixTree | PlainPasses
+
+
 class Passes:
     """Runs cases on the prefix tree where a preflight allows it, and otherwise on plain hooks.
 
     Args:
         sequences: The shortest and the longest that it will see, which the preflight draws on.
+        checked: Whether a preflight has already allowed the tree.
     """
 
-    def __init__(self, model: LanguageModel, sequences: Sequence[Tokens], *, fast: bool) -> None:
+    def __init__(
+        self, model: LanguageModel, sequences: Sequence[Tokens], *, fast: bool, checked: bool
+    ) -> None:
         self._model, self._sequences, self._fast = model, sequences, fast
         self._plain = PlainPasses(model)
-        self._obstacles: dict[bool, str | None] = {}
+        self._obstacles: dict[bool, str | None] = {False: None, True: None} if checked else {}
 
     @cached_property
     def reader(self) -> EditReader:
@@ -124,8 +135,29 @@ class Passes:
     def known_obstacle(self) -> str | None:
         return self.obstacle() or self._obstacles.get(True)
 
-    def predict(self, cases: Sequence[Case], answers: Sequence[Tokens]) -> list[Prediction]:
-        """Each case's `more` must be its answer, with or without the last token."""
+    def hold(self, cases: Sequence[Case]) -> None:
+        """As `PrefixTree.hold`."""
+        if not self.obstacle(edited=True):
+            self._tree.hold(cases)
+
+    def groups(self, cases: Sequence[Case], room: int) -> Iterator[list[int]]:
+        """Cases whose prompts can stay cached together, while each gains `room` tokens."""
+        if cases:
+            yield from [[*range(len(cases))]] if self.obstacle() else self._tree.groups(cases, room)
+
+    def reruns_cheaply(self, case: Case) -> bool:
+        """Whether running it again costs only its tokens from the prompt's last on."""
+        prompt, _, edits = case
+        return self._on_tree(edits) and edits.first(len(prompt)) == len(prompt) - 1
+
+    def predict(
+        self, cases: Sequence[Case], answers: Sequence[Tokens], among: Tensor | None = None
+    ) -> list[Prediction]:
+        """Each case's `more` must be its answer, with or without the last token.
+
+        Args:
+            among: Tokens, in ascending order, that stand for the whole vocabulary.
+        """
         found = {}
         for engine, chunk in self._chunks(cases):
             wanted = [
@@ -133,19 +165,31 @@ class Passes:
                 for i, places in zip(chunk.members, chunk.places, strict=True)
                 for pair in zip(places, answers[i], strict=False)
             ]
-            places, tokens = torch.tensor(wanted).T
+            places, tokens = torch.tensor(wanted).T.contiguous()
+            tokens = tokens if among is None else torch.searchsorted(among, tokens)
             picked = torch.empty(len(wanted), device=self._model.device)
             best = []
-            for start, logits in self._head(engine, chunk.features):
+            for start, logits in self._head(engine, chunk.features, among):
                 here = ((places >= start) & (places < start + len(logits))).nonzero()[:, 0]
-                rows = places[here] - start
-                own = logits[rows, tokens[here]] - logits.logsumexp(dim=1)[rows]
+                best.append(_likeliest(logits, among))
+                own = logits.log_softmax(dim=1)[places[here] - start, tokens[here]]
                 picked[here] = own.to(picked.device)
-                best.append(logits.argmax(dim=1))
             values, guesses = iter(picked.tolist()), torch.cat(best).tolist()
             for i, own_places in zip(chunk.members, chunk.places, strict=True):
                 total = sum(next(values) for _ in answers[i])
                 found[i] = Prediction(total, [guesses[place] for place in own_places])
+        return [found[i] for i in range(len(cases))]
+
+    def guesses(
+        self, cases: Sequence[Case], known: Sequence[int], among: Tensor | None = None
+    ) -> list[list[int]]:
+        """Each case's `Prediction.guesses`, but for the first `known` of them."""
+        found = {}
+        for engine, (members, features, places) in self._chunks(cases):
+            new = [own[known[i] :] for i, own in zip(members, places, strict=True)]
+            _, features, places = chunk_of(members, features, new)
+            best = self._best(engine, features, among)
+            found |= {i: [best[p] for p in own] for i, own in zip(members, places, strict=True)}
         return [found[i] for i in range(len(cases))]
 
     def generate(
@@ -166,11 +210,8 @@ class Passes:
             for batch, step in engine.generating([cases[i] for i in indices], room):
                 going = {indices[k]: cases[indices[k]] for k in batch}
                 while going:
-                    tops = [
-                        each.max(dim=1) for _, each in self._head(engine, step([*going.values()]))
-                    ]
-                    best = torch.cat([top.indices.where(~top.values.isnan(), -1) for top in tops])
-                    for (i, case), token in zip([*going.items()], best.tolist(), strict=True):
+                    best = self._best(engine, step([*going.values()]))
+                    for (i, case), token in zip([*going.items()], best, strict=True):
                         more = (*case.more, token)
                         said[i], going[i] = None if token < 0 else more, case._replace(more=more)
                         if token < 0 or not goes_on(i, more):
@@ -199,32 +240,43 @@ class Passes:
                 here = triples[(triples[:, 2] >= start) & (triples[:, 2] < start + len(logits))]
                 yield here - [0, 0, start], logits.log_softmax(dim=1)
 
-    def _routes(
-        self, cases: Sequence[Case]
-    ) -> Iterator[tuple[PrefixTree | PlainPasses, list[int]]]:
-        fits = {
-            edits: edits.route == "shared" and not self.obstacle(edited=bool(edits.changes))
-            for edits in dict.fromkeys(case.edits for case in cases)
-        }
+    def _on_tree(self, edits: Edits) -> bool:
+        return edits.route == "shared" and not self.obstacle(edited=bool(edits.changes))
+
+    def _routes(self, cases: Sequence[Case]) -> Iterator[tuple[Engine, list[int]]]:
+        fits = {edits: self._on_tree(edits) for edits in dict.fromkeys(c.edits for c in cases)}
         if fast := [i for i, case in enumerate(cases) if fits[case.edits]]:
             yield self._tree, fast
         if slow := [i for i, case in enumerate(cases) if not fits[case.edits]]:
             yield self._plain, slow
 
-    def _chunks(self, cases: Sequence[Case]) -> Iterator[tuple[PrefixTree | PlainPasses, Chunk]]:
-        for engine, members in self._routes(cases):
-            for chunk in engine.features([cases[i] for i in members]):
-                yield engine, chunk._replace(members=[members[k] for k in chunk.members])
+    def _chunks(self, cases: Sequence[Case]) -> Iterator[tuple[Engine, Chunk]]:
+        """Equal cases, such as the choices of one token each, run once."""
+        equal = defaultdict(list)
+        for i, case in enumerate(cases):
+            equal[case].append(i)
+        distinct = list(equal)
+        for engine, own in self._routes(distinct):
+            for members, features, places in engine.features([distinct[k] for k in own]):
+                copies = [equal[distinct[own[k]]] for k in members]
+                places = [p for p, each in zip(places, copies, strict=True) for _ in each]
+                yield engine, Chunk([i for each in copies for i in each], features, places)
+
+    def _best(self, engine: Engine, features: Tensor, among: Tensor | None = None) -> list[int]:
+        slices = self._head(engine, features, among)
+        return torch.cat([_likeliest(logits, among) for _, logits in slices]).tolist()
 
     def _head(
-        self, engine: PrefixTree | PlainPasses, features: Tensor
+        self, engine: Engine, features: Tensor, among: Tensor | None = None
     ) -> Iterator[tuple[int, Tensor]]:
+        """Slices of logits, each with the row that it starts at."""
         model = self._model
-        size = max(1, model.memory // (16 * model.codec.vocabulary))
+        size = model.memory // (16 * model.codec.vocabulary)
         size = min(size, _MOST_HEAD_ROWS_ON_CPU) if model.device.type == "cpu" else size
+        size = max(1, size)
         start = 0
         for part in features.tensor_split(-(-len(features) // size)):
-            yield start, engine.logits(part)
+            yield start, engine.logits(part, among)
             start += len(part)
 
     def _preflight(self, edited: bool) -> str | None:
@@ -244,24 +296,81 @@ class Passes:
             Case(each[:cut], each[cut:], edits) for each, cut in zip(probes, cuts, strict=True)
         ]
 
-        def logits(engine: PrefixTree | PlainPasses) -> Tensor:
-            found = {}
-            for chunk in engine.features(cases):
-                whole = engine.logits(chunk.features)
-                for i, places in zip(chunk.members, chunk.places, strict=True):
-                    found[i] = whole[list(places)]
-            return torch.cat([found[i] for i in range(len(cases))])
+        expected = _logits(self._plain, cases)
 
-        expected = logits(self._plain)
+        def error() -> float:
+            return logit_error(_logits(self._tree, cases), expected)
+
         try:
-            return fast_path_obstacle(
-                model,
-                probes,
-                lambda: logit_error(logits(self._tree), expected),
-                longest=max(map(len, self._sequences)),
-            )
+            return fast_path_obstacle(model, probes, error, longest=max(map(len, self._sequences)))
         finally:
             self.clear()
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """What `preflight` found.
+
+    Attributes:
+        no_op_error: How far edits that change nothing moved the logits, on the path chosen, from
+            those of the untouched model on each prompt alone. `tolerance_of` gives its limit.
+        obstacle: Why the fast path cannot serve the model; None if it can.
+    """
+
+    no_op_error: float
+    obstacle: str | None
+
+
+def preflight(
+    model: LanguageModel, prompts: Sequence[Tokens], draft: Tokens, *, try_fast: bool = True
+) -> Preflight:
+    """Runs these prompts, which should differ in length, under real vectors and idle ones."""
+    layers = sorted({0, model.depth // 2, model.depth - 1})
+    own = states_at(model, [(prompt, [len(prompt) - 1]) for prompt in prompts])
+    real = [Edit(layer, own[layer].roll(1, 0), i % 2 == 0) for i, layer in enumerate(layers)]
+    idle = [Edit(layer, own[layer], True) for layer in layers]
+    idle.append(Edit(0, torch.zeros(model.width), False))
+    sequences = [prompt + draft for prompt in prompts]
+    untouched, longest = logits_alone(model, sequences, len(draft) + 1), max(map(len, sequences))
+    reader, plain, fast_errors = EditReader(model, longest), PlainPasses(model), []
+
+    def logits(engine: Engine, edit: Edit, among: Tensor | None = None) -> Tensor:
+        read = reader.for_items(edit, range(len(prompts)), len(prompts))
+        cases = [Case(prompt, draft, edits) for prompt, edits in zip(prompts, read, strict=True)]
+        return _logits(engine, cases, among)
+
+    def no_op_error(engine: Engine) -> float:
+        return max(logit_error(logits(engine, edit), untouched) for edit in idle)
+
+    def fast_error() -> float:
+        tree, expected = PrefixTree(model), [logits(plain, edit) for edit in real]
+        errors = [logit_error(logits(tree, e), x) for e, x in zip(real, expected, strict=True)]
+        some = torch.arange(0, model.codec.vocabulary, 2)
+        errors.append(logit_error(logits(tree, real[-1], some), expected[-1][:, some]))
+        fast_errors.append(no_op_error(tree))
+        return max(*errors, *fast_errors)
+
+    obstacle: str | None = "it was switched off"
+    if try_fast:
+        obstacle = fast_path_obstacle(model, sequences, fast_error, longest=longest)
+    return Preflight(no_op_error(plain) if obstacle else fast_errors[0], obstacle)
+
+
+def _logits(engine: Engine, cases: Sequence[Case], among: Tensor | None = None) -> Tensor:
+    """Those of a few cases, from each prompt's last token on."""
+    found = {}
+    for members, features, places in engine.features(cases):
+        whole = engine.logits(features, among)
+        found |= {i: whole[list(own)] for i, own in zip(members, places, strict=True)}
+    return torch.cat([found[i] for i in range(len(cases))])
+
+
+def _likeliest(logits: Tensor, among: Tensor | None) -> Tensor:
+    """Each row's likeliest token, or -1 if it holds NaN, which an argmax takes for the largest."""
+    # On a CPU, numpy's argmax is vectorized and torch's is not.
+    best = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(dim=1)
+    broken = logits.gather(1, best[:, None])[:, 0].isnan()
+    return (best if among is None else among.to(best.device)[best]).masked_fill(broken, -1)
 
 
 def _shifted(states: Tensor) -> Tensor:

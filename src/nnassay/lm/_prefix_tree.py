@@ -6,7 +6,7 @@ call, with their states where an edit may start from them. An edit branches off 
 that it changes, runs only the blocks above it, and its slots are used again by the next edit.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,11 +15,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from nnassay.lm._edit_sets import BatchEdits, Case
 from nnassay.lm._model import TOKENS_A_PASS, LanguageModel
-from nnassay.lm._stand_ins import OTHER_STATE, FixedCache, Shortcuts
+from nnassay.lm._stand_ins import Shortcuts
 from nnassay.lm._text import Tokens, common_length
+
+OTHER_STATE = "some of its blocks keep a state other than their own keys and values"
 
 # Slot 0 is the root. It holds zeros, and stands for padding too.
 _ROOT = 0
@@ -70,31 +73,53 @@ class PrefixTree:
         self._keys_and_values: dict[int, list[Tensor]] = {}
         self._states: dict[int, Tensor] = {}
         self._edited_top = torch.empty(0)
+        self._held: tuple[int, int] | None = None
 
-    def logits(self, features: Tensor) -> Tensor:
-        return self._shortcuts.logits(features)
+    def hold(self, cases: Sequence[Case]) -> None:
+        """Keeps these unedited cases if they fit, and forgets all else.
+
+        Each call must give the same cases. What follows it then never depends on what came
+        before it, even in rounding.
+        """
+        if self._held is not None:
+            for table, size in zip((self._unedited, self._state_rows), self._held, strict=True):
+                while len(table) > size:
+                    table.popitem()
+            return
+        if not self._has_run and len(list(self.groups(cases))) > 1:
+            # Only a pass shows how much memory a token takes.
+            self._prefill([cases[0]._replace(prompt=cases[0].prompt[:1], more=())], skip=True)
+        self.clear()
+        if len(list(self.groups(cases))) == 1:
+            self._prefill(cases, skip=True)
+            self._held = len(self._unedited), len(self._state_rows)
+
+    def logits(self, features: Tensor, among: Tensor | None = None) -> Tensor:
+        return self._shortcuts.logits(features, among)
 
     def features(self, cases: Sequence[Case]) -> Iterator[Chunk]:
         """The last block's states, for the cases in any order."""
-        groups = list(self._groups(cases))
+        groups = list(self.groups(cases))
         # A lone edit set pays for an unedited pass only if that can stay for the next call.
         skip = len(groups) == 1 or len({case.edits for case in cases}) > 1
+        skip = skip and not self._are_a_few_strays(cases)
         for group in groups:
             own = [cases[i] for i in group]
             paths = self._prefill(own, skip=skip)
             if plain := [k for k, case in enumerate(own) if not case.edits.changes]:
                 rows = [self._rows_of(paths[k][len(own[k].prompt) - 1 :]) for k in plain]
-                yield _chunk([group[k] for k in plain], self._states[self._model.depth - 1], rows)
-            for chunk in self._edit_chunks(own, [k for k, c in enumerate(own) if c.edits.changes]):
+                yield chunk_of([group[k] for k in plain], self._states[self._model.depth - 1], rows)
+            edited = [k for k, case in enumerate(own) if case.edits.changes]
+            for chunk in self._edit_chunks(own, edited, by_layer=skip):
                 self._edited.clear()
-                layer = own[chunk[0]].edits.unchanged if skip else -1
+                layer = min(own[k].edits.unchanged for k in chunk) if skip else -1
                 rows = self._branch([own[k] for k in chunk], [paths[k] for k in chunk], layer)
                 rows = [row[-len(own[k].more) - 1 :] for k, row in zip(chunk, rows, strict=True)]
-                yield _chunk([group[k] for k in chunk], self._edited_top, rows)
+                yield chunk_of([group[k] for k in chunk], self._edited_top, rows)
 
     def states(self, cases: Sequence[Case]) -> Iterator[tuple[int, Tensor]]:
         """Each unedited case's index, and its states from the prompt's last token on."""
-        for group in self._groups(cases):
+        for group in self.groups(cases):
             own = [cases[i] for i in group]
             for i, case, path in zip(group, own, self._prefill(own, skip=True), strict=True):
                 rows = torch.tensor(self._rows_of(path[len(case.prompt) - 1 :]))
@@ -102,11 +127,11 @@ class PrefixTree:
 
     def generating(self, cases: Sequence[Case], room: int) -> Iterator[tuple[list[int], Step]]:
         """Batches of cases that fit in memory with `room` more tokens each, and their step."""
-        for group in self._groups(cases):
+        for group in self.groups(cases):
             own = [cases[i] for i in group]
             paths = self._prefill(own, skip=False, generating=True)
             known = {(c.prompt, c.edits): path for c, path in zip(own, paths, strict=True)}
-            for chunk in self._edit_chunks(own, range(len(own)), room):
+            for chunk in self._edit_chunks(own, range(len(own)), by_layer=False, room=room):
                 self._edited.clear()
                 yield [group[k] for k in chunk], partial(self._step, known)
 
@@ -114,8 +139,9 @@ class PrefixTree:
         rows = self._branch(cases, [known[case.prompt, case.edits] for case in cases], -1)
         return self._edited_top[torch.tensor([row[-1] for row in rows])]
 
-    def _groups(self, cases: Sequence[Case]) -> Iterator[list[int]]:
-        """Cases whose unedited tokens fit in memory together. Those of one prompt stay together."""
+    def groups(self, cases: Sequence[Case], room: int = 0) -> Iterator[list[int]]:
+        """Cases whose unedited tokens fit in memory together, with `room` more tokens each."""
+        spare = room * (self._slot_bytes + self._state_bytes)
         by_prompt = defaultdict(list)
         for i, case in enumerate(cases):
             by_prompt[case.prompt].append(i)
@@ -130,14 +156,33 @@ class PrefixTree:
             # Texts all have the start token as their prompt, so even one prompt may be too much.
             for more in sorted(by_more):
                 tokens = prompt + more
-                cost = self._bytes(tokens, first, common_length(before, tokens))
+                cost = self._bytes(tokens, first, common_length(before, tokens)) + spare
                 if group and used + cost > self._budget:
                     yield group
-                    group, used, cost = [], 0, self._bytes(tokens, first, 0)
+                    group, used, cost = [], 0, self._bytes(tokens, first, 0) + spare
                 group += by_more[more]
                 used, before = used + cost, tokens
         if group:
             yield group
+
+    def _are_a_few_strays(self, cases: Sequence[Case]) -> bool:
+        """Whether these are few edited tokens, of which some go on past a cached sequence.
+
+        One pass through every block is then quicker than an unedited pass and an edited one.
+        """
+        if len(cases) > 2 * TOKENS_A_PASS or sum(map(_edited_tokens, cases)) > 2 * TOKENS_A_PASS:
+            return False
+        nodes, strays = self._unedited, False
+        for prompt, more, edits in cases:
+            slot = _ROOT
+            for position, token in enumerate(prompt + more):
+                slot = nodes.get((slot, token, False)) or nodes.get((slot, token, True)) or _ROOT
+                if slot == _ROOT and position >= len(prompt):
+                    strays = True
+                    break
+                if slot == _ROOT or not edits.changes:
+                    return False
+        return strays
 
     def _bytes(self, tokens: Tokens, first: int, shared: int) -> int:
         with_states = len(tokens) - max(first, shared)
@@ -148,14 +193,19 @@ class PrefixTree:
         return (1 - _SHARE_FOR_EDITS) * self._model.memory
 
     def _edit_chunks(
-        self, cases: Sequence[Case], members: Iterable[int], room: int = 0
+        self, cases: Sequence[Case], members: Sequence[int], *, by_layer: bool, room: int = 0
     ) -> Iterator[list[int]]:
-        """Cases that start from one layer, and whose edited tokens fit in memory together."""
+        """Cases whose edited tokens fit in memory together, and with `by_layer` start alike."""
         most = _SHARE_FOR_EDITS * self._model.memory / self._slot_bytes
         rank = {edits: i for i, edits in enumerate(dict.fromkeys(c.edits for c in cases))}
+        tokens: Counter[int] = Counter()
+        for k in members:
+            tokens[cases[k].edits.unchanged] += _edited_tokens(cases[k])
 
         def layer(k: int) -> int:
-            return -1 if room else cases[k].edits.unchanged
+            """The layers that have few tokens share their passes."""
+            own = cases[k].edits.unchanged
+            return own if by_layer and tokens[own] > TOKENS_A_PASS else -2
 
         order = sorted(members, key=lambda k: (layer(k), rank[cases[k].edits], k))
         for _, alike in groupby(order, key=layer):
@@ -353,7 +403,7 @@ class PrefixTree:
         return model.run_blocks(model.depth - 1, **inputs)
 
 
-class _SlotCache(FixedCache):
+class _SlotCache(DynamicCache):  # type: ignore[misc]
     """Stores a batch's keys and values in their slots, and serves each row those of its path.
 
     Storing comes first at each layer, so a row may follow another row of the same batch.
@@ -364,10 +414,19 @@ class _SlotCache(FixedCache):
     """
 
     def __init__(self, pools: dict[int, list[Tensor]], size: int, slots: Tensor, past: int) -> None:
-        super().__init__(past)
-        self._pools, self._size = pools, size
+        super().__init__()
+        self._pools, self._size, self._past = pools, size, past
         rows, columns = (slots[:, past:] != _ROOT).nonzero().T
         self._indices = [slots, rows, columns, slots[:, past:][rows, columns]]
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._past
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self._past
+
+    def get_mask_sizes(self, query: int | Tensor, layer_idx: int = 0) -> tuple[int, int]:
+        return self._past + (query if isinstance(query, int) else len(query)), 0
 
     def update(
         self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -380,10 +439,14 @@ class _SlotCache(FixedCache):
             taken = new[rows, :, columns]
             pools.append(_with_room(old, self._size, taken).index_copy_(0, targets, taken))
         self._pools[layer_idx] = pools
-        if not self._length:
+        if not self._past:
             return keys, values
         gathered = (pool.index_select(0, slots.flatten()) for pool in pools)
         return tuple(each.unflatten(0, slots.shape).transpose(1, 2) for each in gathered)
+
+
+def _edited_tokens(case: Case) -> int:
+    return len(case.prompt) + len(case.more) - case.edits.first(len(case.prompt))
 
 
 def _with_room(held: Tensor | None, size: int, like: Tensor) -> Tensor:
@@ -398,7 +461,7 @@ def _with_room(held: Tensor | None, size: int, like: Tensor) -> Tensor:
     return grown
 
 
-def _chunk(members: list[int], states: Tensor, rows: Sequence[Sequence[int]]) -> Chunk:
+def chunk_of(members: list[int], states: Tensor, rows: Sequence[Sequence[int]]) -> Chunk:
     """Each distinct row goes to the head once."""
     places = {row: place for place, row in enumerate(dict.fromkeys(r for own in rows for r in own))}
     features = states[torch.tensor(list(places))]

@@ -1,15 +1,13 @@
 """Decides, by comparing logits with the model's own forward pass, whether a fast path may serve."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nnassay._errors import first_line
-from nnassay.lm._engines import Edit, Engine, FastEngine, PlainEngine, Row
-from nnassay.lm._model import LanguageModel, is_out_of_memory, states_at
-from nnassay.lm._stand_ins import OTHER_STATE
+from nnassay.lm._model import LanguageModel, is_out_of_memory
+from nnassay.lm._prefix_tree import OTHER_STATE
 from nnassay.lm._text import Tokens
 from nnassay.sites import dtype_name
 
@@ -18,65 +16,6 @@ TOLERANCES = {"float64": 1e-4, "float32": 1e-3, "float16": 0.05, "bfloat16": 0.3
 
 _TIMES_NOISE = 4
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
-
-
-@dataclass(frozen=True)
-class Preflight:
-    """How the engines did.
-
-    Attributes:
-        no_op_error: How far edits that change nothing moved the logits, in the engine chosen,
-            from those of the untouched model on each prompt alone.
-        obstacle: Why the fast path cannot serve the model; None if it can.
-        tolerance: The most that `no_op_error` may be, as `tolerance_of` gives it.
-    """
-
-    no_op_error: float
-    obstacle: str | None
-    tolerance: float
-
-
-def preflight(
-    model: LanguageModel, prompts: Sequence[Tokens], draft: Tokens, *, try_fast: bool = True
-) -> Preflight:
-    """Runs these prompts, which should differ in length, under real edits and idle ones."""
-    layers = sorted({0, model.depth // 2, model.depth - 1})
-    own = states_at(model, [(prompt, [len(prompt) - 1]) for prompt in prompts])
-    real = [Edit(layer, own[layer].roll(1, 0), i % 2 == 0) for i, layer in enumerate(layers)]
-    idle = [Edit(layer, own[layer], True) for layer in layers]
-    idle.append(Edit(0, torch.zeros(model.width), False))
-    sequences = [prompt + draft for prompt in prompts]
-    untouched = _alone(model, sequences, len(draft) + 1)
-    plain, fast_errors = PlainEngine(model, prompts), []
-
-    def logits(engine: Engine, edit: Edit, tokens: Tensor | None = None, start: int = 0) -> Tensor:
-        features = engine.features([Row(i, draft, edit) for i in range(start, len(prompts))])
-        return engine.logits(features.flatten(0, 1), tokens)
-
-    def no_op_error(engine: Engine) -> float:
-        return max(logit_error(logits(engine, edit), untouched) for edit in idle)
-
-    def fast_error() -> float:
-        expected = [logits(plain, edit) for edit in real]
-        some = torch.arange(0, model.codec.vocabulary, 2, device=model.device)
-        # The first prompt does not expect the draft. Passes with it run every block, and passes
-        # without it skip the lower ones.
-        fast = FastEngine(model, prompts, [(), *[draft] * (len(prompts) - 1)])
-        errors = [
-            logit_error(logits(fast, edit, start=1), wanted[len(draft) + 1 :])
-            for edit, wanted in zip(real, expected, strict=True)
-        ]
-        errors.append(logit_error(logits(fast, real[0], some), expected[0][:, some]))
-        fast_errors.append(no_op_error(fast))
-        return max(*errors, *fast_errors)
-
-    obstacle: str | None = "it was switched off"
-    if try_fast:
-        obstacle = fast_path_obstacle(
-            model, sequences, fast_error, longest=max(map(len, sequences))
-        )
-    error = no_op_error(plain) if obstacle else fast_errors[0]
-    return Preflight(error, obstacle, _tolerance(model, sequences, untouched, len(draft) + 1))
 
 
 def fast_path_obstacle(
@@ -115,7 +54,7 @@ def tolerance_of(model: LanguageModel, prompts: Sequence[Tokens]) -> float:
     """
     steps = min(3, *map(len, prompts))
     with model.running():
-        return _tolerance(model, prompts, _alone(model, prompts, steps), steps)
+        return _tolerance(model, prompts, logits_alone(model, prompts, steps), steps)
 
 
 def logit_error(found: Tensor, expected: Tensor) -> float:
@@ -133,12 +72,13 @@ def _tolerance(
     together = torch.cat([each[len(ids) - steps : len(ids)] for ids, each in batched]).float()
     allowed = _TIMES_NOISE * logit_error(together, alone)
     # A model that differs from itself in the same shape is random, which excuses nothing.
-    if allowed <= rounding or logit_error(_alone(model, sequences, steps), alone) > rounding:
+    if allowed <= rounding or logit_error(logits_alone(model, sequences, steps), alone) > rounding:
         return rounding
     return min(allowed, max(TOLERANCES.values()))
 
 
-def _alone(model: LanguageModel, sequences: Sequence[Tokens], steps: int) -> Tensor:
+def logits_alone(model: LanguageModel, sequences: Sequence[Tokens], steps: int) -> Tensor:
+    """The last `steps` rows of logits of each sequence, from a pass of its own."""
     return torch.cat([model.plain_logits(model.pad([s]))[0, -steps:].float() for s in sequences])
 
 

@@ -12,7 +12,7 @@ from nnassay._errors import InputError, first_line
 from nnassay._settings import Settings
 from nnassay.data import Choice, Contrast, Conversation, Item, Message, TaskItem, Text
 from nnassay.lm._loading import Source
-from nnassay.lm._text import Codec, Tokens, common_length
+from nnassay.lm._text import Codec, Question, Tokens, common_length
 
 _FIELD = re.compile(r"\{(context|input|output)\}")
 
@@ -258,7 +258,7 @@ class Prompter:
         )
 
 
-def where(item: TaskItem) -> str:
+def where(item: TaskItem | Question) -> str:
     """The item's line, or else its name, for a message."""
     return getattr(item, "place", "") or f"The item {getattr(item, 'name', item)!r:.70}"
 

@@ -4,21 +4,15 @@ The model's forward method still makes the masks, positions, final norm and any 
 is why the fast path has no code for any one architecture.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 
 from nnassay.lm._kernels import swapped
 from nnassay.lm._model import LanguageModel
-
-OTHER_STATE = "some of its blocks keep a state other than their own keys and values"
-
-Prefixes = Mapping[int, Sequence[Tensor]]
-"""Each layer's keys and values, as [prompt, head, position, size]."""
 
 
 class Shortcuts:
@@ -103,62 +97,3 @@ class ShortHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return nn.functional.linear(hidden, self.weight, self.bias)
-
-
-class FixedCache(DynamicCache):  # type: ignore[misc]
-    """A key-value cache for one pass, whose rows all have `length` places before them."""
-
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self._length = length
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._length
-
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return self._length
-
-    def get_mask_sizes(self, query: int | Tensor, layer_idx: int = 0) -> tuple[int, int]:
-        return self._length + (query if isinstance(query, int) else len(query)), 0
-
-
-class PrefixCache(FixedCache):
-    """Serves each row its prompt's keys and values, one layer at a time, and stores nothing.
-
-    Args:
-        prompts: Each row's prompt.
-    """
-
-    def __init__(self, prefixes: Prefixes, prompts: Tensor) -> None:
-        super().__init__(next((keys.shape[2] for keys, _ in prefixes.values()), 0))
-        self._prefixes, self._prompts = prefixes, prompts
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, ...]:
-        # Padding the few prompts first lets one gather make the batch's whole tensor.
-        joined, prompts = [], self._prompts.to(keys.device)
-        for old, new in zip(self._prefixes[layer_idx], (keys, values), strict=True):
-            room = (0, 0, 0, new.shape[2])
-            if len(old) < len(new):
-                whole = nn.functional.pad(old, room).index_select(0, prompts)
-                whole[:, :, self._length :] = new
-            else:
-                whole = torch.cat([old.index_select(0, prompts), new], dim=2)
-            joined.append(whole)
-        return tuple(joined)
-
-
-class PrefixRecorder(PrefixCache):
-    """Also keeps each layer's keys and values as they are made, the prefix's included."""
-
-    def __init__(self, prefixes: Prefixes, prompts: Tensor) -> None:
-        super().__init__(prefixes, prompts)
-        self.seen: dict[int, Sequence[Tensor]] = {}
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, ...]:
-        joined = super().update(keys, values, layer_idx) if self._prefixes else (keys, values)
-        self.seen[layer_idx] = joined
-        return joined

@@ -150,6 +150,10 @@ class Question:
     answers: tuple[str, ...]
     spellings: tuple[Tokens, ...]
 
+    @property
+    def name(self) -> str:
+        return " | ".join(self.answers)
+
     @classmethod
     def of(cls, codec: Codec, prompt: str, answers: Sequence[str], gap: str = " ") -> "Question":
         """`gap` is the space between the prompt and an answer."""

@@ -1,6 +1,5 @@
 """A graft in the engine's terms: a model on a task, and a donor into a recipient."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,7 +28,7 @@ from nnassay.evidence import Arm
 from nnassay.experiments.bank import Bank, LayerMaps, Text, as_rows, finite_states, layers_in
 from nnassay.experiments.engine import CHOSEN, Case, Scored, Strata, Trial
 from nnassay.experiments.language import LanguageHolder
-from nnassay.lm import Question, Scorer, Tokens, preflight, states_at
+from nnassay.lm import ItemScorer, Question, Tokens, preflight, states_at
 from nnassay.models import Scores
 from nnassay.runs import Job, Needs, Output
 
@@ -61,9 +60,8 @@ class ModelOnTask(Case):
     def score(self, trials: Sequence[Trial], items: Items, split: str) -> list[Scores]:
         """A search takes the cheapest route to the matches, and a test keeps the replies."""
         edits = [trial.fitted and _vector(trial).edit(trial.setting) for trial in trials]
-        start, stop = int(items.indices[0]), int(items.indices[-1]) + 1
         if split == "select":
-            correct, likelihoods = self._scorer(items).screen(edits, stop, start)
+            correct, likelihoods = self._scorer(items).screen(edits, items.indices.tolist())
             found = zip(correct.astype(float).tolist(), likelihoods.tolist(), strict=True)
             return [Scores(values, tie_break=finer) for values, finer in found]
         expected = [" | ".join(item.outputs) for item in self.prompts.split.test]
@@ -71,14 +69,8 @@ class ModelOnTask(Case):
             answer = self._commonest_answer()
             values = [float(answer in item.outputs) for item in self.prompts.split.test]
             return [Scores(values, {"expected": expected, "said": [answer] * len(values)})]
-        return [
-            Scores(
-                [math.nan if math.isnan(each.log_prob) else float(each.right) for each in own],
-                {"expected": expected, "said": [each.said for each in own]},
-                {"log-prob": [each.log_prob for each in own]},
-            )
-            for own in self._scorer(items).replies(edits, whole_words=trials[0].draw is None)
-        ]
+        replies = self._scorer(items).scores(edits, whole_words=trials[0].draw is None)
+        return [replace(s, texts={"expected": expected, "said": s.texts["said"]}) for s in replies]
 
     def bank_states(self, job: Job, needs: Needs) -> Output:
         return self.bank.states(self.holder.language)
@@ -117,13 +109,20 @@ class ModelOnTask(Case):
 
     def probe(self) -> list[float | None]:
         """What the model makes of a few select items, which a resume must find again."""
-        scorer = Scorer(self.holder.language, self.select.spread(4).read(), fast=False)
+        scorer = ItemScorer(self.holder.language, self.select.spread(4).read(), fast=False)
         with self.holder.running():
-            return [each.log_prob for each in scorer.replies([None], whole_words=False)[0]]
+            return [each for item in scorer.log_probs([None])[0] for each in item]
 
-    def _scorer(self, items: Items) -> Scorer:
+    def _scorer(self, items: Items) -> ItemScorer:
         """Only the last one is held, with its prompts' keys and values."""
-        make = partial(Scorer, self.holder.language, items.source, fast=self._fast)
+        make = partial(
+            ItemScorer,
+            self.holder.language,
+            items.source,
+            fast=self._fast,
+            checked=True,
+            repeatable=True,
+        )
         return self.holder.latest("scorer", id(items.source), make)
 
     def _commonest_answer(self) -> str:

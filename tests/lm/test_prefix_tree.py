@@ -1,11 +1,13 @@
-import itertools
+"""The prefix tree and its preflight, against one prompt at a time under a plain hook."""
 
 import pytest
 import tiny
 import torch
 
 from nnassay.lm import Edit, preflight, states_at
-from nnassay.lm._engines import FastEngine, PlainEngine, Row
+from nnassay.lm._edit_sets import Case, EditReader, Edits
+from nnassay.lm._passes import PlainPasses, _logits
+from nnassay.lm._prefix_tree import PrefixTree
 
 PROMPTS = [(0, 40, 41), (0, *range(50, 66)), (0, 90), (0, 7, 8, 9, 10, 11)]
 
@@ -21,42 +23,47 @@ def alone(model, prompt, draft, edit):
         return model.module(torch.tensor([prompt + draft])).logits[0, len(prompt) - 1 :]
 
 
+def cases_of(model, prompts, drafts, edits):
+    read = [EditReader(model, 40).for_items(edit, [0], 1)[0] for edit in edits]
+    return [Case(p, d, each) for each in read for p, d in zip(prompts, drafts, strict=True)]
+
+
 @pytest.mark.parametrize("kind", tiny.FAST)
 @pytest.mark.parametrize("attention", [None, "eager"])
-@pytest.mark.parametrize("draft", [(), (21,), (21, 22, 23)])
-def test_both_engines_give_the_logits_of_a_plain_hook(kind, attention, draft):
+def test_both_paths_give_the_logits_of_a_plain_hook(kind, attention):
+    """Few tokens share a pass across layers, and many do not. Some drafts leave what is cached."""
     model = tiny.wrap(tiny.model(kind, attn_implementation=attention))
     vectors = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
-    some = torch.tensor([5, 0, 599])
+    some, cached = torch.tensor([0, 5, 599]), [(21, 22, 23), (21, 99), (), (21,)]
     with model.running():
-        fast = FastEngine(model, PROMPTS, [(21, 22, 23), (21, 99), (), (21,)])
-        for layers, repeats in itertools.product([(0, 0), (1, 1), (2, 2), (2, 0)], [1, 5]):
+        tree = PrefixTree(model)
+        for layers, drafts in [((2, 2), cached), ((1, 1), cached), ((2, 0), [(21, 22, 23)] * 4)]:
             edits = [Edit(layers[0], vectors[0], True), Edit(layers[1], vectors[1], False)]
-            rows = [Row(i, draft, edit) for edit in edits for i in (3, 0, 1, 2)]
-            expected = torch.cat([alone(model, PROMPTS[r.prompt], draft, r.edit) for r in rows])
-            rows, expected = rows * repeats, expected.repeat(repeats, 1)
-            for engine in (fast, PlainEngine(model, PROMPTS)):
-                features = engine.features(rows).flatten(0, 1)
-                for tokens, wanted in ((None, expected), (some, expected[:, some])):
-                    found = engine.logits(features, tokens)
-                    torch.testing.assert_close(found, wanted, atol=2e-4, rtol=0)
+            own = list(zip(PROMPTS, drafts, strict=True))
+            expected = torch.cat([alone(model, *each, edit) for edit in edits for each in own])
+            for engine, repeats, among in [
+                (tree, 1, None),
+                (tree, 5, some),
+                (PlainPasses(model), 1, some),
+            ]:
+                tree.hold([Case(*each, Edits()) for each in zip(PROMPTS, cached, strict=True)])
+                found = _logits(engine, cases_of(model, PROMPTS, drafts, edits * repeats), among)
+                wanted = expected if among is None else expected[:, among]
+                torch.testing.assert_close(found, wanted.repeat(repeats, 1), atol=2e-4, rtol=0)
     assert tiny.hooks_on(model.module) == 0
 
 
-@pytest.mark.parametrize("kind", tiny.FAST)
-@pytest.mark.parametrize("attention", [None, "eager"])
-def test_a_shared_opening_runs_once_and_changes_no_logit(kind, attention):
-    model = tiny.wrap(tiny.model(kind, attn_implementation=attention))
-    opening, draft, fed = (0, *range(100, 130)), (21, 22), []
+def test_a_shared_opening_runs_once_and_changes_no_logit():
+    model = tiny.wrap(tiny.model("gemma2"))
+    opening, draft, fed = (0, *range(100, 160)), (21, 22), []
     prompts = [opening + rest for rest in ((5,), (5, 6, 7, 8, 9, 10), (11, 12))]
     edit = Edit(1, torch.linspace(-1, 1, 32), False)
     with model.running():
         with model.blocks[0].register_forward_pre_hook(lambda _, args: fed.append(args[0].shape)):
-            fast = FastEngine(model, prompts, [draft, (), (21, 99)])
-        found = fast.logits(fast.features([Row(i, draft, edit) for i in range(3)]).flatten(0, 1))
+            found = _logits(PrefixTree(model), cases_of(model, prompts, [draft] * 3, [edit]))
         expected = torch.cat([alone(model, prompt, draft, edit) for prompt in prompts])
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
-    assert fed == [(1, 31, 32), (3, 6, 32)]
+    assert fed == [(1, 69, 32), (2, 4, 32)]
 
 
 @pytest.mark.parametrize("kind", tiny.FAST)

@@ -1,4 +1,4 @@
-"""The scorer against a loop that decodes one prompt and one token at a time."""
+"""Exact match against a loop that decodes one prompt and one token at a time."""
 
 import re
 
@@ -7,8 +7,9 @@ import pytest
 import tiny
 import torch
 
+from nnassay import Site
 from nnassay.data import Item
-from nnassay.lm import Edit, ItemScorer, Prompting, Question, Scorer
+from nnassay.lm import Edit, ItemScorer, Prompting, Question
 
 WORDS = ["go", "see", "understand", "a", "cry", "forget", "walk", "bring", "swim", "keep"]
 
@@ -23,7 +24,7 @@ def forward(model, prompt, more, edit):
 
 def greedy(model, prompt, edit):
     said = []
-    while len(said) < 14:
+    while model.codec.tokenizer.decode(said)[1:].count(" ") < 3 and len(said) < 14:
         said.append(int(forward(model, prompt, said, edit)[-1].argmax()))
     return model.codec.tokenizer.decode(said)
 
@@ -66,28 +67,71 @@ def setting():
     return module, questions, edits, texts, expected
 
 
-@pytest.mark.parametrize("fast", [True, False])
-@pytest.mark.parametrize("memory", [150_000, 2**28])
-def test_matches_and_log_probabilities_equal_a_plain_loop(setting, fast, memory):
-    module, questions, edits, texts, expected = setting
-    model = tiny.wrap(module, memory=memory)
-    with model.running():
-        scorer = Scorer(model, questions, fast=fast)
-        assert np.array_equal(scorer.screen(edits)[0], expected)
-        assert np.array_equal(scorer.screen(edits, 7)[0], expected[:, :7])
-        assert np.array_equal(scorer.screen(edits, 9, start=3)[0], expected[:, 3:9])
-        part = scorer.replies(edits, whole_words=False, start=3, stop=9)
-        assert [[reply.right for reply in row] for row in part] == expected[:, 3:9].tolist()
-        replies = scorer.replies(edits, whole_words=True)
-        assert [[reply.right for reply in row] for row in replies] == expected.tolist()
-        for edit, row, said in zip(edits, replies, texts, strict=True):
-            for question, reply, text in zip(questions, row, said, strict=True):
-                sums = [
+@pytest.fixture(scope="module")
+def log_probs(setting):
+    module, questions, edits, *_ = setting
+    model = tiny.wrap(module)
+
+    def of(question, edit):
+        with torch.no_grad():
+            return np.logaddexp.reduce(
+                [
                     sum(forward(model, question.prompt, s, edit).log_softmax(1)[range(len(s)), s])
                     for s in question.spellings
                 ]
-                assert reply.log_prob == pytest.approx(np.logaddexp.reduce(sums), abs=1e-3)
-                assert reply.said and text.startswith(reply.said)
+            )
+
+    return [[of(question, edit) for question in questions] for edit in edits]
+
+
+@pytest.mark.parametrize(("fast", "memory"), [(True, 60_000), (True, 2**28), (False, 2**28)])
+def test_matches_and_log_probabilities_equal_a_plain_loop(setting, log_probs, fast, memory):
+    module, questions, edits, texts, expected = setting
+    scorer = ItemScorer(tiny.wrap(module, memory=memory), questions, fast=fast, repeatable=True)
+    assert np.array_equal(scorer.screen(edits)[0], expected)
+    assert np.array_equal(scorer.screen(edits, range(3, 6))[0], expected[:, 3:6])
+    scores = scorer.scores(edits)
+    assert [each.values for each in scores] == expected.tolist()
+    for each, own, row in zip(scores, log_probs, texts, strict=True):
+        assert each.others["log-prob"] == pytest.approx(own, abs=1e-3)
+        assert all(each.texts["said"]) and all(map(str.startswith, row, each.texts["said"]))
+
+
+@pytest.mark.parametrize("memory", [100_000, 2**28])
+def test_a_repeatable_scorer_gives_the_same_bits_whatever_it_scored_before(setting, memory):
+    module, questions, edits, *_ = setting
+    fresh, used = (
+        ItemScorer(tiny.wrap(module, memory=memory), questions, checked=True, repeatable=True)
+        for _ in range(2)
+    )
+    used.scores(edits[3:], range(5))
+    used.screen(edits[:3])
+    found = [
+        (scorer.screen(edits[4:6])[1].tolist(), scorer.scores(edits[:3]))
+        for scorer in (fresh, used)
+    ]
+    assert found[0] == found[1]
+
+
+def test_an_edit_that_reaches_into_the_prompt_is_matched_as_the_plain_loop_does(setting):
+    module, questions, edits, _, expected = setting
+    model = tiny.wrap(module)
+    sets = [
+        {
+            Site(model.sites[edit.layer], positions=-1): lambda h, edit=edit: h + edit.vector,
+            model.sites[0]: lambda h: h,
+        }
+        for edit in edits[::2]
+    ]
+    assert [s.values for s in ItemScorer(model, questions).scores(sets)] == expected[::2].tolist()
+
+
+def test_broken_logits_pass_no_screen(setting):
+    module, questions, edits, _, expected = setting
+    broken = Edit(1, torch.full((32,), torch.nan), False)
+    correct, likelihoods = ItemScorer(tiny.wrap(module), questions).screen([broken, edits[3]])
+    assert correct.tolist() == [[False] * len(questions), expected[3].tolist()]
+    assert likelihoods[0].max() < likelihoods[1].min()
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -110,12 +154,11 @@ def test_a_prompt_scores_the_same_in_a_batch_as_alone(side, pad):
     questions = [Question.of(model.codec, f" {word} ->", ["the"]) for word in WORDS]
     vectors = torch.randn(len(WORDS), 32, generator=torch.Generator().manual_seed(0))
     with model.running():
-        scorer = Scorer(model, questions, fast=True)
-        (batch,) = scorer.replies([Edit(0, vectors, False)], whole_words=False)
-        for question, vector, reply in zip(questions, vectors, batch, strict=True):
+        (batch,) = ItemScorer(model, questions).log_probs([Edit(0, vectors, False)])
+        for question, vector, (found,) in zip(questions, vectors, batch, strict=True):
             logits = forward(model, question.prompt, [], Edit(0, vector, False))[0]
             (token,) = question.spellings[0]
-            assert reply.log_prob == pytest.approx(float(logits.log_softmax(0)[token]), abs=1e-4)
+            assert found == pytest.approx(float(logits.log_softmax(0)[token]), abs=1e-4)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -123,8 +166,7 @@ def test_a_config_that_asks_for_tuples_changes_no_reply(fast):
     def replies(module):
         model = tiny.wrap(module)
         questions = [Question.of(model.codec, f" {word} ->", ["went"]) for word in WORDS]
-        with model.running():
-            return Scorer(model, questions, fast=fast).replies([None], whole_words=True)
+        return ItemScorer(model, questions, fast=fast).scores([None])
 
     tupled = tiny.model("llama", return_dict=False)
     assert replies(tupled) == replies(tiny.model("llama"))
