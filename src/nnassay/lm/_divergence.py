@@ -17,6 +17,7 @@ from nnassay.lm._passes import Passes
 _TOP_TOKENS = 256
 _SHARE_OF_MEMORY = 0.5
 _LOWEST = -1e4
+_ROWS_IN_CPU_CACHE = 8
 
 
 class Divergences:
@@ -41,10 +42,10 @@ class Divergences:
             parts, owners = [], []
             cases = [each[i] for each in others for i in group]
             for triples, log_probs in self._passes.log_probs(cases):
-                log_probs.clamp_(min=_LOWEST)
-                for part in np.array_split(triples, -(-len(triples) // len(log_probs))):
-                    rows = torch.from_numpy(starts[part[:, 0] % len(own)] + part[:, 1])
-                    products = probs[rows].mul_(log_probs[torch.from_numpy(part[:, 2])])
+                for part in _parts(triples, log_probs):
+                    rows = _index(starts[part[:, 0] % len(own)] + part[:, 1], probs)
+                    edited = log_probs.index_select(0, _index(part[:, 2], log_probs))
+                    products = edited.clamp_(min=_LOWEST).mul_(probs.index_select(0, rows))
                     parts.append(-products.sum(dim=1) - entropies[rows])
                     owners.append(part[:, 0])
             sums = _sums(owners, parts).reshape(len(others), len(own))
@@ -74,7 +75,7 @@ class Divergences:
                     f"The other model predicts tokens that {self._model.name} lacks, so the two "
                     "have no divergence. It needs one vocabulary."
                 )
-            for part in np.array_split(triples, -(-len(triples) // len(log_probs))):
+            for part in _parts(triples, log_probs):
                 rows = starts[part[:, 0]] + part[:, 1]
                 top, theirs = (
                     torch.from_numpy(other[name][rows]).to(log_probs.device)
@@ -111,11 +112,11 @@ class Divergences:
             if found is None:
                 shape = int(starts[-1]), log_probs.shape[1]
                 found = log_probs.new_empty(shape), log_probs.new_empty(shape[0])
-            probs = log_probs.exp()
-            entropies = -(probs * log_probs.clamp_(min=_LOWEST)).sum(dim=1)
-            rows = torch.from_numpy(starts[triples[:, 0]] + triples[:, 1])
-            for whole, part in zip(found, (probs, entropies), strict=True):
-                whole[rows] = part[torch.from_numpy(triples[:, 2])]
+            for part in _parts(triples, log_probs):
+                own = log_probs.index_select(0, _index(part[:, 2], log_probs)).clamp_(min=_LOWEST)
+                rows, probs = _index(starts[part[:, 0]] + part[:, 1], own), own.exp()
+                found[0].index_copy_(0, rows, probs)
+                found[1].index_copy_(0, rows, -own.mul_(probs).sum(dim=1))
         assert found is not None
         if unedited:
             self._kept[key] = found
@@ -125,6 +126,16 @@ class Divergences:
 def _starts(cases: Sequence[Case]) -> NDArray[np.int64]:
     """Where each case's positions begin, among those of all the cases; and where they end."""
     return np.array([*accumulate((len(case.more) + 1 for case in cases), initial=0)])
+
+
+def _parts(triples: NDArray[np.int64], log_probs: Tensor) -> list[NDArray[np.int64]]:
+    """The triples, as many at a time as keeps the rows that they gather small."""
+    size = _ROWS_IN_CPU_CACHE if log_probs.is_cpu else len(log_probs)
+    return [triples[start : start + size] for start in range(0, len(triples), size)]
+
+
+def _index(rows: NDArray[np.int64], of: Tensor) -> Tensor:
+    return torch.as_tensor(rows, device=of.device)
 
 
 def _lumped(log_probs: Tensor, top: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nnassay._errors import InputError
-from nnassay.lm._model import LanguageModel
+from nnassay.lm._model import LanguageModel, columns_of
 from nnassay.lm._text import Tokens
 from nnassay.sites import Site, Span, capture, edit, find_module, place_of
 
@@ -36,7 +36,20 @@ class Edit:
 EditSet = Edit | Mapping[Any, Callable[[Tensor], Tensor]] | None
 """No edit, a vector at the prompt's last token, or a mapping as `nnassay.edit` takes."""
 
+Places = list[tuple[int, int]]
+"""Rows and columns of a batch."""
+
 _PROBE_SHAPE = (2, 7)
+
+
+class _Vector(NamedTuple):
+    """The function of an `Edit`. Those of one batch and layer are applied together."""
+
+    vector: Tensor
+    replace: bool
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.vector.to(hidden) if self.replace else hidden + self.vector.to(hidden)
 
 
 class Change(NamedTuple):
@@ -173,9 +186,7 @@ class EditReader:
         return Edits(changes, min(below, default=-1))
 
     def _of_vector(self, given: Edit, vector: Tensor) -> Edits:
-        def function(hidden: Tensor) -> Tensor:
-            return vector.to(hidden) if given.replace else hidden + vector.to(hidden)
-
+        function = _Vector(vector, given.replace)
         site = Site(self._model.sites[given.layer], positions=-1)
         return Edits(
             [Change(site, function, self._model.blocks[given.layer], given.layer)], given.layer
@@ -255,21 +266,22 @@ class BatchEdits:
         members = defaultdict(list)
         for r, (case, start) in enumerate(rows):
             members[case.edits].append((r, len(case.prompt), len(case.prompt + case.more), start))
-        self._at: dict[Any, list[tuple[Change, Tensor, Tensor]]] = defaultdict(list)
+        self._at: dict[Any, list[tuple[Change, Places]]] = defaultdict(list)
         for edits, own in members.items():
             for change in edits.changes:
-                places = [
-                    (r, position - start)
-                    for r, prompt, length, start in own
-                    for position in change.covered(prompt, length)
-                    if position >= start
-                ]
+                if isinstance(change.function, _Vector):
+                    places = [(r, end - 1 - start) for r, end, _, start in own if end > start]
+                else:
+                    places = [
+                        (r, position - start)
+                        for r, prompt, length, start in own
+                        for position in change.covered(prompt, length)
+                        if position >= start
+                    ]
                 if places:
-                    site = change.site
-                    inner = change.module, site.side, site.element
+                    inner = change.module, change.site.side, change.site.element
                     key = inner if change.layer is None else change.layer
-                    where, columns = torch.tensor(places).T
-                    self._at[key].append((change, where, columns))
+                    self._at[key].append((change, places))
 
     def apply_now(self, layer: int, states: Tensor) -> Tensor:
         """Edits a layer whose block will be skipped, in place."""
@@ -286,8 +298,18 @@ class BatchEdits:
             yield
 
 
-def _edited(changes: Sequence[tuple[Change, Tensor, Tensor]], hidden: Tensor) -> Tensor:
-    for change, rows, columns in changes:
+def _edited(changes: Sequence[tuple[Change, Places]], hidden: Tensor) -> Tensor:
+    if vectors := [(c.function, own) for c, own in changes if isinstance(c.function, _Vector)]:
+        rows, columns, which, replaces = columns_of(
+            ((*place, k, f.replace) for k, (f, own) in enumerate(vectors) for place in own), 4
+        )
+        new = torch.stack([function.vector.to(hidden) for function, _ in vectors])[which]
+        replaces = replaces[:, None].to(hidden.device, torch.bool)
+        hidden[rows, columns] = torch.where(replaces, new, hidden[rows, columns] + new)
+    for change, places in changes:
+        if isinstance(change.function, _Vector):
+            continue
+        rows, columns = columns_of(places, 2)
         taken = hidden[rows, columns]
         given = taken if isinstance(change.site.positions, int) else taken[:, None]
         new = change.function(given).expand_as(given)

@@ -2,12 +2,13 @@
 
 import gc
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -65,9 +66,9 @@ class LanguageModel:
                 "Load it with AutoModelForCausalLM."
             )
         chains = [
-            (path, chain)
-            for path, chain in module.named_modules()
-            if isinstance(chain, nn.ModuleList) and len(chain) == self.depth
+            (path, each)
+            for path, each in module.named_modules()
+            if isinstance(each, nn.ModuleList) and len(each) == self.depth
         ]
         if not chains:
             raise InputError(
@@ -130,7 +131,7 @@ class LanguageModel:
         """Pads on the right, where a causal model needs no mask and no position moves."""
         longest = max(map(len, sequences))
         rows = [tokens + (self.codec.start,) * (longest - len(tokens)) for tokens in sequences]
-        return torch.tensor(rows, device=self.device)
+        return table_of(rows, longest).to(self.device)
 
     def batch_size(self, tokens: int, extra: int = 0) -> int:
         """How many sequences of this length go in a batch, at `extra` more bytes for each."""
@@ -181,6 +182,16 @@ class LanguageModel:
         return final.pop()
 
 
+def table_of(rows: Iterable[Iterable[int]], width: int) -> Tensor:
+    """Rows of integers as a tensor, several times as fast as `torch.tensor` makes one."""
+    return torch.from_numpy(np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, width))
+
+
+def columns_of(rows: Iterable[Iterable[int]], width: int) -> Tensor:
+    """The transpose of `table_of`, to unpack as indices."""
+    return table_of(rows, width).T.contiguous()
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """The allocators of the CPU and of MPS raise a plain `RuntimeError`."""
     known = isinstance(error, MemoryError | torch.OutOfMemoryError)
@@ -214,7 +225,7 @@ def _batch_states(model: LanguageModel, texts: Texts) -> Tensor:
     """[layer, row, width] from one forward pass, through any wrapper."""
     sequences = [ids for ids, _ in texts]
     where = [(i, position) for i, (_, positions) in enumerate(texts) for position in positions]
-    rows, columns = torch.tensor(where, dtype=torch.long).reshape(-1, 2).T
+    rows, columns = columns_of(where, 2)
     ids = model.pad(sequences)
     taken = torch.empty(
         model.depth, len(where), model.width, dtype=model.dtype, device=model.device

@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nnassay.lm._edit_sets import BatchEdits, Case, Edit, EditReader, Edits, editing_alone
-from nnassay.lm._model import LanguageModel, states_at
+from nnassay.lm._model import LanguageModel, columns_of, states_at
 from nnassay.lm._prefix_tree import Chunk, PrefixTree, Step, chunk_of
 from nnassay.lm._preflight import fast_path_obstacle, logit_error, logits_alone
 from nnassay.lm._text import Tokens
 from nnassay.sites import Site
 
 _PROBE_TOKENS = 12
-_MOST_HEAD_ROWS_ON_CPU = 256
+# At 50,000 tokens, more rows would pass the 32 MB above which malloc maps fresh pages each time.
+_MOST_HEAD_ROWS_ON_CPU = 144
 
 
 class Prediction(NamedTuple):
@@ -165,14 +166,14 @@ class Passes:
                 for i, places in zip(chunk.members, chunk.places, strict=True)
                 for pair in zip(places, answers[i], strict=False)
             ]
-            places, tokens = torch.tensor(wanted).T.contiguous()
+            places, tokens = columns_of(wanted, 2)
             tokens = tokens if among is None else torch.searchsorted(among, tokens)
             picked = torch.empty(len(wanted), device=self._model.device)
             best = []
             for start, logits in self._head(engine, chunk.features, among):
                 here = ((places >= start) & (places < start + len(logits))).nonzero()[:, 0]
                 best.append(_likeliest(logits, among))
-                own = logits.log_softmax(dim=1)[places[here] - start, tokens[here]]
+                own = _log_softmax(logits)[places[here] - start, tokens[here]]
                 picked[here] = own.to(picked.device)
             values, guesses = iter(picked.tolist()), torch.cat(best).tolist()
             for i, own_places in zip(chunk.members, chunk.places, strict=True):
@@ -238,7 +239,7 @@ class Passes:
             )
             for start, logits in self._head(engine, chunk.features):
                 here = triples[(triples[:, 2] >= start) & (triples[:, 2] < start + len(logits))]
-                yield here - [0, 0, start], logits.log_softmax(dim=1)
+                yield here - [0, 0, start], _log_softmax(logits)
 
     def _on_tree(self, edits: Edits) -> bool:
         return edits.route == "shared" and not self.obstacle(edited=bool(edits.changes))
@@ -271,9 +272,9 @@ class Passes:
     ) -> Iterator[tuple[int, Tensor]]:
         """Slices of logits, each with the row that it starts at."""
         model = self._model
-        size = model.memory // (16 * model.codec.vocabulary)
-        size = min(size, _MOST_HEAD_ROWS_ON_CPU) if model.device.type == "cpu" else size
-        size = max(1, size)
+        size = max(1, model.memory // (16 * model.codec.vocabulary))
+        if model.device.type == "cpu" and among is None:
+            size = min(size, _MOST_HEAD_ROWS_ON_CPU)
         start = 0
         for part in features.tensor_split(-(-len(features) // size)):
             yield start, engine.logits(part, among)
@@ -363,6 +364,11 @@ def _logits(engine: Engine, cases: Sequence[Case], among: Tensor | None = None) 
         whole = engine.logits(features, among)
         found |= {i: whole[list(own)] for i, own in zip(members, places, strict=True)}
     return torch.cat([found[i] for i in range(len(cases))])
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """On a CPU in place, as fresh memory costs more there than the arithmetic."""
+    return torch.log_softmax(logits, 1, out=logits if logits.is_cpu else None)
 
 
 def _likeliest(logits: Tensor, among: Tensor | None) -> Tensor:

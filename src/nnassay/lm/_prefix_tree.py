@@ -9,7 +9,7 @@ that it changes, runs only the blocks above it, and its slots are used again by 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from nnassay.lm._edit_sets import BatchEdits, Case
-from nnassay.lm._model import TOKENS_A_PASS, LanguageModel
+from nnassay.lm._edit_sets import BatchEdits, Case, Edits
+from nnassay.lm._model import TOKENS_A_PASS, LanguageModel, columns_of, table_of
 from nnassay.lm._stand_ins import Shortcuts
 from nnassay.lm._text import Tokens, common_length
 
@@ -197,31 +197,31 @@ class PrefixTree:
     ) -> Iterator[list[int]]:
         """Cases whose edited tokens fit in memory together, and with `by_layer` start alike."""
         most = _SHARE_FOR_EDITS * self._model.memory / self._slot_bytes
-        rank = {edits: i for i, edits in enumerate(dict.fromkeys(c.edits for c in cases))}
-        tokens: Counter[int] = Counter()
+        # Each edit set's cases stay together, and in order.
+        of_edits, tokens = defaultdict(list), Counter[int]()
         for k in members:
+            of_edits[cases[k].edits].append(k)
             tokens[cases[k].edits.unchanged] += _edited_tokens(cases[k])
 
-        def layer(k: int) -> int:
+        def layer(edits: Edits) -> int:
             """The layers that have few tokens share their passes."""
-            own = cases[k].edits.unchanged
-            return own if by_layer and tokens[own] > TOKENS_A_PASS else -2
+            return edits.unchanged if by_layer and tokens[edits.unchanged] > TOKENS_A_PASS else -2
 
-        order = sorted(members, key=lambda k: (layer(k), rank[cases[k].edits], k))
-        for _, alike in groupby(order, key=layer):
+        for _, alike in groupby(sorted(of_edits, key=layer), key=layer):
             chunk: list[int] = []
             used = 0
-            for k in alike:
-                prompt, more, edits = cases[k]
-                last = cases[chunk[-1]] if chunk else None
-                shared = common_length(last.prompt, prompt) if last and last.edits is edits else 0
-                whole = len(prompt) + len(more) + room
-                cost = whole - max(edits.first(len(prompt)), min(shared, len(prompt) - edits.reach))
-                if chunk and used + cost > most:
-                    yield chunk
-                    chunk, used, cost = [], 0, whole - edits.first(len(prompt))
-                chunk.append(k)
-                used += cost
+            for edits in alike:
+                before = Tokens()
+                for k in of_edits[edits]:
+                    prompt, alone = cases[k].prompt, _edited_tokens(cases[k]) + room
+                    first, cost = edits.first(len(prompt)), alone
+                    if (most_shared := len(prompt) - edits.reach) > first:
+                        cost -= max(min(common_length(before, prompt), most_shared) - first, 0)
+                    if chunk and used + cost > most:
+                        yield chunk
+                        chunk, used, cost = [], 0, alone
+                    chunk.append(k)
+                    used, before = used + cost, prompt
             yield chunk
 
     def _prefill(
@@ -291,7 +291,7 @@ class PrefixTree:
             for column, slot in enumerate(run.slots[run.start :])
             if slot in self._state_rows
         ]
-        rows, columns, targets = torch.tensor(places, dtype=torch.long).reshape(-1, 3).T
+        rows, columns, targets = columns_of(places, 3)
 
         def keep(layer: int, hidden: Tensor) -> Tensor:
             taken = hidden[rows, columns].to(model.device)
@@ -341,7 +341,7 @@ class PrefixTree:
                 for r, run in enumerate(batch)
                 for column, slot in enumerate(run.slots[run.start :])
             ]
-            rows, columns, targets = torch.tensor(places).T
+            rows, columns, targets = columns_of(places, 3)
             held = self._edited_top if len(self._edited_top) else None
             self._edited_top = _with_room(held, len(nodes), top[0])
             self._edited_top[targets] = top[rows, columns]
@@ -355,7 +355,7 @@ class PrefixTree:
             if layer >= 0:
                 rows = [self._rows_of(paths[run.case][run.start :]) for run in batch]
                 padded = [row + row[:1] * (len(rows[0]) - len(row)) for row in rows]
-                states = edits.apply_now(layer, self._states[layer][torch.tensor(padded)])
+                states = edits.apply_now(layer, self._states[layer][table_of(padded, len(rows[0]))])
                 if layer == self._model.depth - 1:
                     return states
                 stack.enter_context(self._shortcuts.starting_from(layer, states))
@@ -368,17 +368,20 @@ class PrefixTree:
         """Longest first. A batch ends where its padding would cost more than another pass."""
         model = self._model
         allowed = TOKENS_A_PASS if model.device.type == "cpu" else _PADDING_A_PASS_ON_GPU
+
+        @cache
+        def most(width: int, past: int) -> int:
+            return model.batch_size(width, extra=16 * model.width * (past + width))
+
         batch: list[_Run] = []
         width = padding = past = 0
         for run in sorted(runs, key=lambda run: run.start - len(run.tokens)):
             if not (new := len(run.tokens) - run.start):
                 break
             padding, past = padding + width - new, max(past, run.start)
-            if batch:
-                most = model.batch_size(width, extra=16 * model.width * (past + width))
-                if len(batch) >= most or padding > allowed:
-                    yield batch
-                    batch = []
+            if batch and (len(batch) >= most(width, past) or padding > allowed):
+                yield batch
+                batch = []
             if not batch:
                 width, padding, past = new, 0, run.start
             batch.append(run)
@@ -391,12 +394,12 @@ class PrefixTree:
         ids = model.pad([run.tokens[run.start :] for run in batch])
         past, width = max(run.start for run in batch), ids.shape[1]
         rows = [[_ROOT] * (past - run.start) + run.slots for run in batch]
-        slots = torch.tensor([row + [_ROOT] * (past + width - len(row)) for row in rows])
+        slots = table_of((row + [_ROOT] * (past + width - len(row)) for row in rows), past + width)
         size = len(self._unedited) + len(self._edited) + 1
-        cache = _SlotCache(self._keys_and_values, size, slots, past)
-        inputs = {"input_ids": ids, "use_cache": True, model.cache_argument: cache}
+        stored = _SlotCache(self._keys_and_values, size, slots, past)
+        inputs = {"input_ids": ids, "use_cache": True, model.cache_argument: stored}
         if past:
-            starts = torch.tensor([[run.start] for run in batch], device=model.device)
+            starts = torch.tensor([run.start for run in batch], device=model.device)[:, None]
             columns = torch.arange(past + width, device=model.device)
             inputs["attention_mask"] = (columns >= past - starts).long()
             inputs["position_ids"] = (starts + columns[:width]).clamp(max=model.context - 1)
