@@ -5,6 +5,7 @@ import json
 import warnings
 import weakref
 from dataclasses import replace
+from itertools import cycle
 
 import huggingface_hub.constants
 import peft
@@ -120,6 +121,17 @@ def test_no_pickle_is_read_and_the_hub_is_not_asked_to_convert_one(hub, monkeypa
     assert not asked
 
 
+def test_a_safetensors_index_that_names_a_pickle_is_refused(tmp_path):
+    module = tiny.model("llama")
+    module.config.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    torch.save(module.state_dict(), tmp_path / "shard.bin")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(module.state_dict(), "shard.bin")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InputError, match="pickles are refused"):
+        load(tmp_path)
+
+
 def test_a_model_that_is_let_go_is_freed_before_the_next_one_loads(hub, monkeypatch):
     gc.disable()
     try:
@@ -161,6 +173,27 @@ def test_the_text_side_of_a_vision_language_model_is_scored(kind, tmp_path):
         assert scored(model) == (pytest.approx(own_log_probs(module), abs=1e-3), [])
         assert "language_model" in model.sites[0]
         assert scored(model, EDIT) == (pytest.approx(scored(model, EDIT, fast=False)[0], 1e-4), [])
+
+
+@pytest.mark.parametrize("kept_by", ["tokenizer", "processor", "chat_template.json"])
+def test_a_vision_language_models_chat_template_gets_the_text(kept_by, tmp_path):
+    """Such a template reads a turn as a list of parts, and writes nothing for a string."""
+    template = (
+        "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
+        "{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %};{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    module = with_a_vision_tower("llava")
+    words = tiny.tokenizer(chat_template=template if kept_by == "tokenizer" else None)
+    if kept_by == "processor":
+        words = object.__new__(tf.LlavaProcessor)
+        words.tokenizer, words.chat_template = tiny.tokenizer(), template
+    if kept_by.endswith(".json"):
+        module.save_pretrained(tmp_path), words.save_pretrained(tmp_path)
+        (tmp_path / kept_by).write_text(json.dumps({"chat_template": template}))
+    model = load(tmp_path)[1] if kept_by.endswith(".json") else tiny.wrap(module, words)
+    (shown,) = ItemScorer(model, ITEMS).shown(1)
+    assert "".join(token["text"] for token in shown) == "user: Go;assistant:on"
 
 
 def test_a_model_with_offloaded_blocks_is_scored_on_the_fast_path(tmp_path):
@@ -207,6 +240,17 @@ def test_autocast_and_tf32_widen_the_tolerance_and_randomness_does_not():
         torch.backends.mkldnn.matmul.fp32_precision = before
 
 
+def test_experts_in_bfloat16_pass_the_idle_edit_check():
+    shape = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    shape |= {"vocab_size": 600, "num_hidden_layers": 3, "intermediate_size": 48}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = tf.MixtralForCausalLM(tf.MixtralConfig(initializer_range=0.2, **shape))
+    model = tiny.wrap(module.to(torch.bfloat16))
+    with model.running():
+        assert preflight(model, PROMPTS, (21, 22)).no_op_error <= tolerance_of(model, PROMPTS)
+
+
 def adapted(**settings):
     config = peft.LoraConfig(
         target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM", **settings
@@ -238,6 +282,32 @@ def test_no_work_of_a_wrapper_is_dropped(kind):
     assert tiny.hooks_on(wrapper) == hooks
 
 
+@pytest.mark.parametrize(
+    "settings", [{"modules_to_save": ["lm_head"]}, {"layer_replication": [(0, 2), (1, 3)]}]
+)
+def test_an_adapter_with_a_head_or_blocks_of_its_own_is_applied_whole(settings):
+    wrapper = adapted(**settings)
+    with torch.no_grad():
+        for name, parameter in wrapper.named_parameters():
+            if "modules_to_save" in name:
+                parameter.mul_(2)
+    model = tiny.wrap(wrapper)
+    assert scored(model) == (pytest.approx(own_log_probs(wrapper), abs=1e-3), [])
+    with model.running():
+        assert preflight(model, PROMPTS, (21, 22)).obstacle is None
+
+
+def test_a_batch_is_never_wider_than_the_window():
+    """GPT-Neo's mask is a table of that size. One row has a long past, and one many new tokens."""
+    shape = {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "vocab_size": 600}
+    kinds = [[["global", "local"], 1]]
+    config = tf.GPTNeoConfig(max_position_embeddings=24, attention_types=kinds, **shape)
+    model = tiny.wrap(tf.GPTNeoForCausalLM(config))
+    items = [Choice(" the" * 20, ("the the the", "a a"), 0), Choice(" a" * 18, ("a",), 0)]
+    fast, plain = (ItemScorer(model, items, fast=on).log_probs([None])[0] for on in (True, False))
+    assert [*fast[0], *fast[1]] == pytest.approx([*plain[0], *plain[1]], abs=1e-4)
+
+
 def test_a_hybrid_model_falls_back_with_a_note_in_words():
     shape = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     kinds = ["conv", "full_attention", "conv"]
@@ -251,20 +321,21 @@ def test_a_hybrid_model_falls_back_with_a_note_in_words():
     assert "keep a state other than" in obstacle and obstacle in note
 
 
-@pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory")]
-)
-def test_running_out_of_memory_halves_the_batch(error, monkeypatch):
+def test_running_out_of_memory_halves_the_batch(monkeypatch):
     monkeypatch.setattr("nnassay.lm._model.free_memory", lambda: None)
     module, limit = tiny.model("llama"), [10**6]
     items = [Choice(f"{number} is a", ("boat",), 0) for number in range(20, 60)]
+    errors = cycle([torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory")])
 
     def allocate(_, args):
         if args[0].shape[:2].numel() > limit[0]:
-            raise error
+            raise next(errors)
 
     def by_items(model):
         return ItemScorer(model, items).scores([EDIT])[0].others["log-prob"]
+
+    def by_divergence(model):
+        return ItemScorer(model, items).kl([EDIT])[0].tolist()
 
     def by_pairs(model):
         questions = [Question.of(model.codec, item.prompt, ["boat"]) for item in items]
@@ -273,8 +344,13 @@ def test_running_out_of_memory_halves_the_batch(error, monkeypatch):
         return scorer.scores([EDIT])[0].others["log-prob"]
 
     module.model.layers[2].register_forward_pre_hook(allocate)
-    expected, limit[0] = by_items(tiny.wrap(module)), 100
-    for score in (by_items, by_pairs):
+    log_probs, divergences = by_items(tiny.wrap(module)), by_divergence(tiny.wrap(module))
+    limit[0] = 60
+    for score, expected in {
+        by_items: log_probs,
+        by_pairs: log_probs,
+        by_divergence: divergences,
+    }.items():
         model = tiny.wrap(module)
         assert score(model) == pytest.approx(expected, abs=1e-3) and model.memory < 2**28
 

@@ -84,6 +84,12 @@ def test_a_reply_gets_the_space_that_its_template_writes_and_a_refusal_is_explai
         written(TALK, words)
 
 
+def test_a_chat_template_that_leaves_the_question_out_is_refused():
+    words = tiny.tokenizer(chat_template=CHAT.replace("m.content", "m.value"))
+    with pytest.raises(InputError, match=r"leaves out.*--no-chat"):
+        written(Item("go", ("went",)), words)
+
+
 def test_choices_start_together_where_a_token_spans_the_prompts_end():
     found = written(Choice("go to th", ("e", "?"), 0), template="{input}{output}")
     assert found == [("<s>go to", " the"), ("<s>go to", " th?")]

@@ -1,5 +1,6 @@
 """Loads a causal language model from the hub or a folder, or takes the user's own."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -47,14 +48,21 @@ class _Address(NamedTuple):
         name = self.base if self.commit else folder_here(self.base)
         return {"pretrained_model_name_or_path": name, "trust_remote_code": False} | place
 
-    def has(self, file: str) -> bool:
+    def find(self, file: str) -> Path | None:
         if not self.commit:
-            return Path(folder_here(self.base), file).is_file()
+            path = Path(folder_here(self.base), file)
+            return path if path.is_file() else None
         try:
-            cached_file(self.base, file, revision=self.commit, subfolder=self.subfolder)
+            return Path(
+                cached_file(self.base, file, revision=self.commit, subfolder=self.subfolder)
+            )
         except OSError:
-            return False
-        return True
+            return None
+
+    def json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.find(file)
+        return json.loads(path.read_bytes()) if path else {}
 
 
 @dataclass(eq=False)
@@ -65,6 +73,7 @@ class Source:
         device: One device; or `auto`, to fill the GPUs, then memory, and leave the rest on disk.
         given: The user's own module, if the model came as one.
         wrapper: What it came in, if that adds to its forward pass, as a `PeftModel` may.
+        chat_template: That of a vision-language model's processor, if the tokenizer lacks one.
     """
 
     name: str
@@ -75,10 +84,11 @@ class Source:
     given: torch.nn.Module | None = None
     wrapper: torch.nn.Module | None = None
     address: _Address | None = None
+    chat_template: str | None = None
 
     @cached_property
     def codec(self) -> Codec:
-        return Codec(self.name, self.tokenizer, self.config)
+        return Codec(self.name, self.tokenizer, self.config, self.chat_template)
 
     @property
     def depth(self) -> int:
@@ -167,11 +177,13 @@ def source_of(model: ModelSource, role: str, device: str | None, dtype: str | No
     check_placed(module, role, device, dtype)
     at, kind = place_of(module)
     # A vision-language model comes with a processor, which holds the tokenizer.
-    tokenizer = (
-        model[1].tokenizer if isinstance(model[1], transformers.ProcessorMixin) else model[1]
-    )
+    tokenizer, template = model[1], None
+    if isinstance(tokenizer, transformers.ProcessorMixin):
+        tokenizer, template = tokenizer.tokenizer, tokenizer.chat_template
     config = module.config.get_text_config()
-    return Source(name, config, tokenizer, str(at), dtype_name(kind), module, wrapper)
+    return Source(
+        name, config, tokenizer, str(at), dtype_name(kind), module, wrapper, chat_template=template
+    )
 
 
 @contextmanager
@@ -211,9 +223,11 @@ def _named(name: str, device: str, dtype: str) -> Source:
     fix = "Save the tokenizer beside the model, with tokenizer.save_pretrained."
     with _explained(name, "the tokenizer", fix):
         tokenizer = _tokenizer(address)
+        processor = address.json("chat_template.json") if _sees_images(config) else {}
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{name} has no tokenizer files. {fix}")
-    return Source(name, config.get_text_config(), tokenizer, device, dtype, address=address)
+    config, template = config.get_text_config(), processor.get("chat_template")
+    return Source(name, config, tokenizer, device, dtype, address=address, chat_template=template)
 
 
 def _address_of(name: str) -> _Address:
@@ -245,16 +259,20 @@ def _address_of(name: str) -> _Address:
 
 
 def _refuse_pickles(name: str, address: _Address, config: Any) -> None:
-    """Two ways in which transformers would read one even when asked for safetensors."""
-    named = getattr(config, "transformers_weights", None) or ".safetensors"
-    adapter = address.has("adapter_config.json") and not address.has("adapter_model.safetensors")
-    if adapter or ".safetensors" not in named:
+    """Three ways in which transformers would read one even when asked for safetensors."""
+    named = getattr(config, "transformers_weights", None) or "model.safetensors.index.json"
+    files = [named]
+    if named.endswith(".safetensors.index.json"):
+        with _explained(name, "the weights", "Save the model again."):
+            files = list(address.json(named).get("weight_map", {}).values())
+    adapter = address.find("adapter_config.json") and not address.find("adapter_model.safetensors")
+    if adapter or not all(str(file).endswith(".safetensors") for file in files):
         raise InputError(f"{name} keeps weights in a pickle. {_NO_PICKLES}")
 
 
 def _tokenizer(address: _Address) -> Any:
     """A checkpoint in a subfolder often shares the tokenizer at the top of its repository."""
-    if address.subfolder and not address.has("tokenizer_config.json"):
+    if address.subfolder and not address.find("tokenizer_config.json"):
         address = address._replace(subfolder="")
     return transformers.AutoTokenizer.from_pretrained(**address.arguments)
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import field_validator
 
@@ -93,7 +94,7 @@ class Prompter:
         self._codec, self._context, self._prompting = codec, context, prompting
         # Mistral's own tokenizer builds a chat from ids, and has no template to render as text.
         self._by_ids = type(codec.tokenizer).__name__.startswith("MistralCommon")
-        has_chat = self._by_ids or bool(getattr(codec.tokenizer, "chat_template", None))
+        has_chat = self._by_ids or bool(codec.chat_template)
         self.chat = prompting.chat and has_chat
         self._form, marked, _ = (prompting.template or "{input}").partition("{output}")
         self._gap = "" if marked else " "
@@ -215,15 +216,38 @@ class Prompter:
         found = re.match(re.escape(str(self._rendered(asked))) + r"(\s*)This\.", bare)
         return found[1] if found else "", bare == spaced
 
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A vision-language model's template may write nothing for a turn that is a string."""
+        if self._by_ids:
+            return False
+        asked = [Message("user", "Which?")]
+        with suppress(InputError):
+            if "Which?" in self._applied(asked, answered=False, parts=False):
+                return False
+        if "Which?" in self._applied(asked, answered=False, parts=True):
+            return True
+        raise InputError(
+            f"The chat template of {self._codec.name} leaves out the user's words. Set another "
+            "template on the tokenizer, or use --no-chat (chat=False)."
+        )
+
     def _rendered(self, turns: list[Message], *, answered: bool = False) -> str | list[int]:
+        return self._applied(turns, answered=answered, parts=self._takes_parts)
+
+    def _applied(self, turns: list[Message], *, answered: bool, parts: bool) -> Any:
+        tokenizer = self._codec.tokenizer
         # A model that would reason first must answer at once, since its answer is what is scored.
-        options = {"return_dict": False} if self._by_ids else {"enable_thinking": False}
+        options: dict[str, Any] = {"return_dict" if self._by_ids else "enable_thinking": False}
+        if not (self._by_ids or tokenizer.chat_template):
+            options["chat_template"] = self._codec.chat_template
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if parts else text}
+            for role, text in turns
+        ]
         try:
-            return self._codec.tokenizer.apply_chat_template(
-                [turn._asdict() for turn in turns],
-                add_generation_prompt=not answered,
-                tokenize=self._by_ids,
-                **options,
+            return tokenizer.apply_chat_template(
+                messages, add_generation_prompt=not answered, tokenize=self._by_ids, **options
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(

@@ -16,8 +16,11 @@ _ANCHORS = ("\n", ".", "1", "a")
 class Codec:
     """A tokenizer, used in a way that leaves it as it was and ignores its padding settings."""
 
-    def __init__(self, name: str, tokenizer: Any, config: Any) -> None:
+    def __init__(
+        self, name: str, tokenizer: Any, config: Any, chat_template: str | None = None
+    ) -> None:
         self.tokenizer = tokenizer
+        self.chat_template = getattr(tokenizer, "chat_template", None) or chat_template
         self.vocabulary: int = config.vocab_size
         marked, bare = (tokenizer("a", add_special_tokens=on)["input_ids"] for on in (True, False))
         # Mistral's own tokenizer class has no added vocabulary.
