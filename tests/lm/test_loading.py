@@ -193,7 +193,7 @@ def test_a_vision_language_models_chat_template_gets_the_text(kept_by, tmp_path)
         (tmp_path / kept_by).write_text(json.dumps({"chat_template": template}))
     model = load(tmp_path)[1] if kept_by.endswith(".json") else tiny.wrap(module, words)
     (shown,) = ItemScorer(model, ITEMS).shown(1)
-    assert "".join(token["text"] for token in shown) == "user: Go;assistant:on"
+    assert "".join(token["text"] for token in shown) == "user: Go;assistant: on"
 
 
 def test_a_model_with_offloaded_blocks_is_scored_on_the_fast_path(tmp_path):

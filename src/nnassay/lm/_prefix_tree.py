@@ -371,6 +371,9 @@ class PrefixTree:
 
         @cache
         def most(width: int, past: int) -> int:
+            # Some models cut their mask from a table as wide as their window.
+            if past + width > model.context:
+                return 1
             return model.batch_size(width, extra=16 * model.width * (past + width))
 
         batch: list[_Run] = []

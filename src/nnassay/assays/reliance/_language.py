@@ -274,7 +274,7 @@ def _compared(stratum: Stratum, holders: Mapping[Arm, LanguageHolder]) -> list[s
 
 
 def _chat_template(source: Source, stratum: Stratum) -> Any:
-    return getattr(source.tokenizer, "chat_template", None) if stratum.prompting["chat"] else None
+    return source.codec.chat_template if stratum.prompting["chat"] else None
 
 
 def _knows_every_token(tuned: Source, base: Source) -> bool:
