@@ -42,7 +42,8 @@ Places = list[tuple[int, int]]
 _PROBE_SHAPE = (2, 7)
 
 
-class _Vector(NamedTuple):
+@dataclass(frozen=True)
+class _Vector:
     """The function of an `Edit`. Those of one batch and layer are applied together."""
 
     vector: Tensor
@@ -82,7 +83,7 @@ class Change(NamedTuple):
     def listed(self) -> Sequence[int]:
         """The positions that it names one by one."""
         given = self.site.positions
-        if given is None or isinstance(given, Span):
+        if given is None or isinstance(given, Span | slice):
             return ()
         return [given] if isinstance(given, int) else given
 
@@ -113,7 +114,7 @@ class Edits:
     @cached_property
     def reach(self) -> int:
         """How far back from the prompt's end it counts."""
-        named = [-1]
+        named: list[int | None] = [-1]
         for change in self.changes:
             given = change.site.positions
             named += [given.start, given.stop] if isinstance(given, Span) else change.listed

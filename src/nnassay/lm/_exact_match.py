@@ -52,13 +52,15 @@ class ExactMatch(Matcher):
         """With `whole_words`, a wrong reply goes on to the end of its word."""
         cases = [self._case(each, self.questions[each[0]].spellings[0]) for each in asked]
         short = [i for i, case in enumerate(cases) if self._passes.reruns_cheaply(case)]
-        found = {}
+        found: dict[int, Reply] = {}
         # A group's prompts stay in memory until all its replies are decided.
         for group in self._passes.groups([cases[i] for i in short], _TOKENS_AFTER_AN_ANSWER):
             own = [asked[short[k]] for k in group]
             log_probs, said = self._along_answers(own, past_the_end=False)
             said = self._finish(own, said, whole_words=whole_words)
-            found |= {short[k]: each for k, *each in zip(group, said, log_probs, strict=True)}
+            found.update(
+                zip([short[k] for k in group], map(self._reply, own, said, log_probs), strict=True)
+            )
         if rest := [i for i in range(len(asked)) if i not in found]:
             own = [asked[i] for i in rest]
             log_probs, said = self._along_answers(own, past_the_end=True)
@@ -67,8 +69,8 @@ class ExactMatch(Matcher):
                 lambda k, tokens: self.goes_on(own[k][0], tokens, _UNDECIDED, whole_words),
                 _TOKENS_AFTER_AN_ANSWER,
             )
-            found |= {i: each for i, *each in zip(rest, said, log_probs, strict=True)}
-        return [self._reply(question, *found[i]) for i, (question, _) in enumerate(asked)]
+            found.update(zip(rest, map(self._reply, own, said, log_probs), strict=True))
+        return [found[i] for i in range(len(asked))]
 
     def screen(self, asked: Sequence[Asked]) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
         """Whether each reply is right, and how likely the answer's first piece is on the shortlist.
@@ -127,7 +129,7 @@ class ExactMatch(Matcher):
             past_the_end: Whether to see what follows an answer, which may save a costly pass.
             on_shortlist: Whether to take only the answers' openings, and the shortlist's tokens.
         """
-        cases, answers, counts = [], [], []
+        cases, answers, counts = list[Case](), list[Tokens](), list[int]()
         for number, edits in asked:
             own = self._openings[number] if on_shortlist else self.questions[number].spellings
             whole = past_the_end and edits.route != "alone"
@@ -192,10 +194,10 @@ class ExactMatch(Matcher):
         statuses = (self.status(question, said[: end + 1]) for end in range(len(said)))
         return max(statuses) >= Status.SPELLED
 
-    def _reply(self, question: int, said: Tokens | None, log_probs: list[float]) -> Reply:
+    def _reply(self, asked: Asked, said: Tokens | None, log_probs: list[float]) -> Reply:
         if said is None:
             return Reply(np.nan, "", log_probs)
-        return Reply(float(self.status(question, said) == Status.RIGHT), self.text(said), log_probs)
+        return Reply(float(self.status(asked[0], said) == Status.RIGHT), self.text(said), log_probs)
 
 
 def _sound(said: Tokens) -> Tokens | None:

@@ -144,7 +144,8 @@ class ItemScorer:
         scored = dict(zip(pairs, self._exact.replies(asked, whole_words=whole_words), strict=True))
         rest = {t: trial for t, trial in enumerate(trials) if t not in scored}
         for (t, trial), own in zip(rest.items(), self._log_probs([*rest.values()]), strict=True):
-            scored[t] = Reply(*(self._by_likelihood(trial.item, own) if exact else (0, "")), own)
+            value, said = self._by_likelihood(trial.item, own) if exact else (math.nan, "")
+            scored[t] = Reply(value, said, own)
         if not exact:
             texts = self._texts(trials, self._max_new_tokens, one_line=not callable(self._match))
             for t, (trial, text) in enumerate(zip(trials, texts, strict=True)):

@@ -185,7 +185,7 @@ class Passes:
         self, cases: Sequence[Case], known: Sequence[int], among: Tensor | None = None
     ) -> list[list[int]]:
         """Each case's `Prediction.guesses`, but for the first `known` of them."""
-        found = {}
+        found: dict[int, list[int]] = {}
         for engine, (members, features, places) in self._chunks(cases):
             new = [own[known[i] :] for i, own in zip(members, places, strict=True)]
             _, features, places = chunk_of(members, features, new)
@@ -359,7 +359,7 @@ def preflight(
 
 def _logits(engine: Engine, cases: Sequence[Case], among: Tensor | None = None) -> Tensor:
     """Those of a few cases, from each prompt's last token on."""
-    found = {}
+    found: dict[int, Tensor] = {}
     for members, features, places in engine.features(cases):
         whole = engine.logits(features, among)
         found |= {i: whole[list(own)] for i, own in zip(members, places, strict=True)}

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -82,9 +82,9 @@ class PrefixTree:
         before it, even in rounding.
         """
         if self._held is not None:
-            for table, size in zip((self._unedited, self._state_rows), self._held, strict=True):
-                while len(table) > size:
-                    table.popitem()
+            tokens, states = self._held
+            self._unedited = dict(islice(self._unedited.items(), tokens))
+            self._state_rows = dict(islice(self._state_rows.items(), states))
             return
         if not self._has_run and len(list(self.groups(cases))) > 1:
             # Only a pass shows how much memory a token takes.
