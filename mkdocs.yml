@@ -29,6 +29,7 @@ nav:
       - How claims are judged: verdicts.md
       - The run folder: runs.md
       - Input files: files.md
+      - Language models: language-models.md
       - Capturing and editing: sites.md
       - Workers and clusters: cluster.md
       - Speed: speed.md

@@ -22,6 +22,7 @@ BENCHMARKS = (
     "forecast",
     "reliance",
     "graft_activations",
+    "choices",
 )
 
 
