@@ -6,7 +6,7 @@ from torch import nn
 
 from nnassay import InputError
 from nnassay.runs._manifest import determinism_flags
-from nnassay.sites import check_dtype, float64_device, preserved, tensors_hash, weights_hash
+from nnassay.sites import check_dtype, float64_device, placed, preserved, tensors_hash, weights_hash
 
 
 @pytest.mark.parametrize("backend", [torch.cuda, torch.mps, torch.xpu])
@@ -55,3 +55,15 @@ def test_packed_and_sparse_weights_are_told_apart():
 
     for hashed in (quantized, lambda weight: tensors_hash({"w": weight.to_sparse()})):
         assert hashed(torch.eye(2)) == hashed(torch.eye(2)) != hashed(1 - torch.eye(2))
+
+
+def test_tied_weights_and_buffers_stay_tied_in_a_copy_and_after_a_restore():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    model[1].weight, model[1].running_mean = model[0].weight, model[0].running_mean
+    with preserved(model):
+        model(torch.arange(6.0).reshape(3, 2))
+    assert model[1].running_mean is model[0].running_mean and not model[0].running_mean.any()
+    copy = placed(model, None, "float64")
+    assert copy[1].weight is copy[0].weight is not model[0].weight
+    assert copy[1].running_mean is copy[0].running_mean
+    assert copy[1].running_mean.dtype == torch.float64

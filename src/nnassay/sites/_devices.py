@@ -2,6 +2,7 @@
 
 import copy
 from itertools import chain
+from operator import attrgetter
 
 import torch
 from torch import nn
@@ -65,12 +66,21 @@ def placed(model: nn.Module, device: str | None, dtype: str | None) -> nn.Module
     usable = torch.is_inference_mode_enabled() or not any(each.is_inference() for each in held)
     if usable and all(there in (None, each.device) and kind in (None, each.dtype) for each in held):
         return model
-    if kind == torch.float64:
-        # Converted only once it has left a device that may have no float64.
-        return copy.deepcopy(model).to(there).to(kind)
     if there and kind is None and any(each.dtype == torch.float64 for each in held):
         check_dtype(there, "float64")
-    return copy.deepcopy(model).to(there, kind)
+    moved = copy.deepcopy(model)
+    buffers = list(moved.named_buffers(remove_duplicate=False))
+    if kind == torch.float64:
+        # Converted only once it has left a device that may have no float64.
+        moved.to(there)
+    moved.to(there, kind)
+    # `to` keeps parameters tied, but converts a shared buffer once for each of its owners.
+    first_names: dict[int, str] = {}
+    for name, buffer in buffers:
+        if (first := first_names.setdefault(id(buffer), name)) != name:
+            owner, _, own = name.rpartition(".")
+            setattr(attrgetter(owner)(moved) if owner else moved, own, attrgetter(first)(moved))
+    return moved
 
 
 def check_placed(model: nn.Module, role: str, device: str | None, dtype: str | None) -> None:
