@@ -55,6 +55,15 @@ def undrawn(monkeypatch):
 
 
 @pytest.fixture
+def no_drawing(monkeypatch):
+    """For a test that reads the report, and none of its figures."""
+    from nnassay.report import _drawing
+
+    drawn = _drawing.Drawn(dict.fromkeys(("pdf", "png"), b"a"))
+    monkeypatch.setattr(_drawing, "draw", lambda *_: drawn)
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `nnassay` in this process, and returns its status, stdout and stderr."""
     from nnassay.cli import main

@@ -114,6 +114,7 @@ def test_another_run_on_the_same_folder_is_refused(command, toy_files, toy_run, 
     assert contents(run) == before
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_compare_writes_a_run_and_honours_require(command, tmp_path):
     rows = tables.two_arms((tables.rate(30, 50), tables.rate(10, 50)), ("item",))
     rows.to_csv(tmp_path / "rows.csv", index=False)

@@ -18,7 +18,6 @@ import torch
 from torch import nn
 
 import nnassay
-from nnassay.report import _drawing
 from nnassay.studies.verdicts._designs import DESIGNS
 from nnassay.training import RULES
 
@@ -29,8 +28,7 @@ DATA = X, (X[:, 0] > 0).long()
 
 
 @pytest.fixture(autouse=True)
-def no_drawing(monkeypatch, tmp_path):
-    monkeypatch.setattr(_drawing, "draw", lambda *_: _drawing.Drawn({"png": b""}))
+def in_an_empty_folder(no_drawing, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 

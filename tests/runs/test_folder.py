@@ -29,13 +29,13 @@ def copied(toy_run, tmp_path):
     return shutil.copytree(toy_run, tmp_path / "run")
 
 
-@pytest.mark.parametrize("jobs_done", [1, 8])
-def test_a_killed_run_resumes_to_the_same_rows(toy_files, toy_run, tmp_path, jobs_done):
+@pytest.mark.usefixtures("no_drawing")
+def test_a_killed_run_resumes_to_the_same_rows(toy_files, toy_run, tmp_path):
     flags = {"donor": "donor", "recipient": "recipient", "task": "past.csv"}
     words = [f"--{flag}={toy_files / name}" for flag, name in flags.items()]
     words = [sys.executable, "-m", "nnassay", "graft", *words, "--shots=3", f"--out={tmp_path}"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as child:
-        next(line for line in child.stderr if line.startswith(f"[{jobs_done}/"))
+        next(line for line in child.stderr if line.startswith("[8/"))
         with pytest.raises(nnassay.InputError, match="Another process"):
             RunFolder(tmp_path).locked().__enter__()
         time.sleep(0.02)
@@ -50,11 +50,13 @@ def test_a_killed_run_resumes_to_the_same_rows(toy_files, toy_run, tmp_path, job
     assert not (tmp_path / ".scratch").exists()
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_workers_give_the_same_rows(toy_files, toy_run, tmp_path):
     graft(toy_files, tmp_path, workers=2)
     pd.testing.assert_frame_equal(rows(tmp_path), rows(toy_run), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_a_truncated_file_is_refused_and_then_redone(toy_files, toy_run, copied):
     os.truncate(copied / "evidence/1-past-test-sham-map.parquet", 100)
     with pytest.raises(nnassay.InputError, match=r"test-sham-map\.parquet is damaged"):

@@ -15,7 +15,7 @@ import tables
 import nnassay
 from nnassay._settings import Settings
 from nnassay.evidence import schema
-from nnassay.report import Page, Table, _drawing
+from nnassay.report import Page, Table
 from nnassay.runs import (
     Dispatcher,
     Job,
@@ -30,18 +30,14 @@ from nnassay.runs import (
 )
 from nnassay.verdicts import Claim
 
+pytestmark = pytest.mark.usefixtures("no_drawing")
+
 PROBES = {"the arm 'ours'": [0.5, -2.0, 1e-9, None], "the arm 'plain'": [1.0]}
 ROWS = tables.two_arms(([1, 2, 4], [0, 0, 1]), ("seed",))
 
 
 class LaterSettings(Settings):
     patience: int = 3
-
-
-@pytest.fixture(autouse=True)
-def no_drawing(monkeypatch):
-    drawn = _drawing.Drawn(dict.fromkeys(("pdf", "png"), b"a"))
-    monkeypatch.setattr(_drawing, "draw", lambda *_: drawn)
 
 
 def fit(context, job, needs):

@@ -77,6 +77,7 @@ def test_a_run_on_a_gpu_asks_for_one_and_bad_input_keeps_its_message(instance, t
         run_errands(errands, None, 1)
 
 
+@pytest.mark.usefixtures("no_drawing")
 def test_a_graft_gives_the_same_rows_from_folders_that_the_worker_lacks(
     instance, command, toy_files, toy_run, tmp_path, monkeypatch
 ):
