@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -54,8 +55,11 @@ def test_spare_threads_are_held_only_while_the_cores_are_contended():
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="The kernel keeps no count.")
-def test_each_threads_time_in_the_queue_is_read():
-    assert _threads._seconds_queued()[str(threading.get_native_id())] >= 0
+def test_the_watcher_counts_every_thread_but_itself():
+    with ThreadPoolExecutor(1) as watcher:
+        own = watcher.submit(threading.get_native_id).result()
+        queued = watcher.submit(_threads._seconds_queued).result()
+    assert str(threading.get_native_id()) in queued and str(own) not in queued
 
 
 def test_one_watcher_lasts_as_long_as_an_assay_even_if_it_fails():

@@ -65,11 +65,15 @@ def _watch(done: threading.Event) -> None:
 
 
 def _seconds_queued() -> dict[str, float]:
-    """How long each thread of this process has been ready to run, and without a core."""
+    """How long each other thread of this process has been ready to run, and without a core.
+
+    The caller is left out, since even on an idle machine it queues behind torch's threads.
+    """
     queued = {}
     for task in _TASKS.iterdir():
         with suppress(OSError):
             queued[task.name] = int((task / "schedstat").read_bytes().split()[1]) / 1e9
+    queued.pop(str(threading.get_native_id()), None)
     return queued
 
 
