@@ -73,6 +73,16 @@ def test_one_lucky_cluster_of_right_answers_is_no_support():
     assert judged(ours, base, names(GROUPS)).verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("lost", [0, 1, 2])
+def test_copies_of_right_answers_make_a_rare_loss_no_less_likely(lost):
+    """The clusters' variance is near 0 here, and says little of a loss that was not seen."""
+    ours, base, copies = (np.arange(50) >= lost) * 1.0, np.ones(50), np.repeat(range(50), 4)
+    plain = judged(ours, base, None, margin=-0.06)
+    copied = judged(ours[copies], base[copies], names(copies), margin=-0.06)
+    assert copied.low == pytest.approx(plain.low, rel=0.015)
+    assert (copied.verdict, copied.n) == ("inconclusive", 50) and "design effect" in copied.method
+
+
 def test_one_cluster_gives_no_interval():
     found = judged(np.arange(5.0) + 9, np.zeros(5), ["a"] * 5)
     assert (found.verdict, found.low) == ("inconclusive", None) and "one cluster" in found.reason

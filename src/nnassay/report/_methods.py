@@ -28,6 +28,11 @@ _SAID_ONCE = {
         "added and the critical value was Cochran and Cox's (1950), the variance-weighted mean of "
         "the units' own."
     ),
+    ", with the design effect of clusters": (
+        "The variance of a score interval was multiplied by the clusters' design effect: the CR2 "
+        "variance over that of independent items and at least 1, or, where all clusters agreed, "
+        "the mean size of an item's cluster."
+    ),
     ", CR2 variance for clusters": (
         "Clusters of items had the CR2 variance and the degrees of freedom of Bell and McCaffrey "
         "(2002)."
@@ -125,7 +130,7 @@ def _design(judgement: Judgement) -> Iterator[str]:
             + (
                 "The strata were taken as a sample of their kind."
                 if overall.generalize
-                else "The strata were fixed, and their items independent."
+                else "The strata were fixed, and independent but for shared seeds or clusters."
             )
         )
 

@@ -1,10 +1,10 @@
 """Intervals and tests, each chosen to fit the design that the rows have."""
 
 from nnassay.stats._design import DRAW, ITEM, Floats, Labels, Sample, UnpairedError
-from nnassay.stats._estimate import TAIL, Bounded, Estimate, holm, plural
+from nnassay.stats._estimate import TAIL, Estimate, WorstCase, holm, plural
 from nnassay.stats._means import difference, mean, share_of_gain, stratified
 from nnassay.stats._missing import complete_cases, filled, with_gaps
-from nnassay.stats._power import POWER, Study
+from nnassay.stats._power import POWER, PowerAnalysis
 from nnassay.stats.agreement import Clusters, Statistic
 
 __all__ = [
@@ -12,15 +12,15 @@ __all__ = [
     "ITEM",
     "POWER",
     "TAIL",
-    "Bounded",
     "Clusters",
     "Estimate",
     "Floats",
     "Labels",
+    "PowerAnalysis",
     "Sample",
     "Statistic",
-    "Study",
     "UnpairedError",
+    "WorstCase",
     "complete_cases",
     "difference",
     "filled",

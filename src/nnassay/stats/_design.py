@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnassay._errors import InputError
-from nnassay.stats._estimate import Term
+from nnassay.stats._estimate import VarianceTerm
 
 Floats = NDArray[np.float64]
 
@@ -40,6 +40,8 @@ class Sample:
         clusters: Each value's cluster of items, or -1 for an item that stands alone.
         repeats: Whether values with the same labels are repeats, which count as their mean.
         first_edition: Whether it is judged by the first edition of the rules.
+        shares_clusters: Whether other strata have its clusters too. Even a cluster of one item
+            then counts as a cluster.
     """
 
     values: Floats
@@ -47,6 +49,7 @@ class Sample:
     clusters: NDArray[np.intp] | None = None
     repeats: bool = False
     first_edition: bool = False
+    shares_clusters: bool = False
 
     @cached_property
     def is_rate(self) -> bool:
@@ -124,7 +127,7 @@ class Sample:
             name = self.units[ITEM].names[labels[codes[split.argmax()]]]
             raise InputError(f"The item '{name}' lies in two clusters. Give each item one.")
         groups = np.where(home < 0, -1 - labels, home)
-        return groups if len(np.unique(groups)) < len(groups) else None
+        return groups if self.shares_clusters or len(np.unique(groups)) < len(groups) else None
 
     @cached_property
     def _weights(self) -> Floats | None:
@@ -143,13 +146,13 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Source:
+class NoiseSource:
     """One source of noise: the values, one for each label of a unit, whose mean it moves.
 
     Attributes:
         labels: The code of each value's label.
         side: Which arm the values are of, or None if they are differences of paired arms.
-        lent: The values are the other arm's, standing in for an arm that has one label only.
+        borrowed: The values are the other arm's, standing in for an arm that has one label only.
         groups: The code of each value's cluster, where values come in clusters.
     """
 
@@ -157,7 +160,7 @@ class Source:
     values: Floats
     labels: NDArray[np.intp]
     side: int | None = None
-    lent: bool = False
+    borrowed: bool = False
     groups: NDArray[np.intp] | None = None
 
     @property
@@ -174,8 +177,8 @@ class Source:
         return len(self.values if self.groups is None else self._clusters[0])
 
     @property
-    def term(self) -> Term:
-        return Term((self.name,), self.variance, self.df, self.n)
+    def term(self) -> VarianceTerm:
+        return VarianceTerm((self.name,), self.variance, self.df, self.n)
 
     @cached_property
     def df(self) -> float:
@@ -193,15 +196,26 @@ class Source:
         if np.ptp(self.values) <= 1e-12 * np.abs(self.values).max():
             return 0.0
         if self.groups is None:
-            return float(self.values.var(ddof=1)) / (1 if self.lent else len(self.values))
+            return float(self.values.var(ddof=1)) / (1 if self.borrowed else len(self.values))
         variance = float((self.influence[1] ** 2).sum())
         return variance if variance > 1e-24 * float(self.values.var()) else 0.0
+
+    @property
+    def design_effect(self) -> float:
+        """How many times clustering raises the variance, and at least 1.
+
+        Where all clusters agree it cannot be seen, and each is taken to move as one item.
+        """
+        if not self.variance:
+            shares = self._clusters[2]
+            return float(shares @ shares) * len(self.values)
+        return max(self.variance / replace(self, groups=None).variance, 1.0)
 
     @cached_property
     def influence(self) -> tuple[NDArray[np.intp], Floats]:
         """The labels or clusters, and how far each moves the mean. Squares sum to `variance`."""
         count = len(self.values)
-        residuals = (self.values - self.values.mean()) * math.sqrt(count if self.lent else 1)
+        residuals = (self.values - self.values.mean()) * math.sqrt(count if self.borrowed else 1)
         if self.groups is None:
             return self.labels, residuals / math.sqrt(count * max(count - 1, 1))
         return self._clusters[0], self.cr2(residuals)[0]
@@ -227,7 +241,7 @@ class Source:
         return codes, places, sizes / len(places)
 
 
-def sources(first: Sample, second: Sample | None = None) -> list[Source]:
+def sources(first: Sample, second: Sample | None = None) -> list[NoiseSource]:
     """The sources of noise in a mean, or in a difference of means.
 
     A unit whose labels both arms share gives one paired source. A unit that one arm lacks, or
@@ -242,27 +256,29 @@ def sources(first: Sample, second: Sample | None = None) -> list[Source]:
     fullest = sorted(arms, key=lambda arm: -len(arm.means.keys() - {DRAW}))
     for unit in dict.fromkeys(unit for arm in fullest for unit in arm.means):
         own = [
-            Source(unit, arm.means[unit], arm.labels(unit), side, groups=arm.groups(unit))
+            NoiseSource(unit, arm.means[unit], arm.labels(unit), side, groups=arm.groups(unit))
             for side, arm in enumerate(arms)
             if unit in arm.means
         ]
         if len(own) == 2 and unit not in (DRAW, ROW) and _are_shared(unit, *arms):
             gains = own[0].values - own[1].values
-            found.append(Source(unit, gains, own[0].labels, groups=_common_clusters(own)))
+            found.append(
+                NoiseSource(unit, gains, own[0].labels, groups=_common_clusters(own, first))
+            )
         else:
             found += own
             # One seed is as noisy as any other. Only an arm with no seed at all has no such noise.
             if len(own) < sum(unit in arm.units for arm in arms) and unit != DRAW:
-                found.append(replace(own[0], side=int(not own[0].side), lent=True))
+                found.append(replace(own[0], side=int(not own[0].side), borrowed=True))
     shared = [source.unit for source in found if source.paired]
     if second and len(shared) > 1 and not np.array_equal(first.cells(shared), second.cells(shared)):
         raise UnpairedError(f"they hold different combinations of {' and '.join(shared)}")
     return found
 
 
-def outermost(found: list[Source], arms: Sequence[Sample]) -> list[Source]:
+def outermost(found: list[NoiseSource], arms: Sequence[Sample]) -> list[NoiseSource]:
     """Leaves out each nested unit, whose noise the unit around it already holds."""
-    kept: list[Source] = []
+    kept: list[NoiseSource] = []
     for source in found:
         holders = [arm for arm in arms if source.unit in arm.means]
         outer = {each.unit for each in kept} - {source.unit}
@@ -271,11 +287,12 @@ def outermost(found: list[Source], arms: Sequence[Sample]) -> list[Source]:
     return kept
 
 
-def _common_clusters(own: list[Source]) -> NDArray[np.intp] | None:
+def _common_clusters(own: list[NoiseSource], arm: Sample) -> NDArray[np.intp] | None:
     """The clusters of paired items, which it is enough for one arm to give."""
     given = [source.groups for source in own if source.groups is not None]
     if len(given) == 2 and not np.array_equal(*given):
-        raise UnpairedError("they put the same items in different clusters")
+        name = arm.units[ITEM].names[own[0].labels[(given[0] != given[1]).argmax()]]
+        raise InputError(f"The arms put the item '{name}' in different clusters. Give it one.")
     return given[0] if given else None
 
 

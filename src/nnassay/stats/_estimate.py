@@ -15,7 +15,7 @@ TAIL = 0.025
 _LEAST_P = 1e-100
 
 
-class Term(NamedTuple):
+class VarianceTerm(NamedTuple):
     """What one unit, or the interaction of several, adds to an estimate's variance.
 
     Attributes:
@@ -88,7 +88,7 @@ class Estimate:
     student: Student = Student()
     limits: tuple[float, float] | None = None
     unanimous: bool = False
-    terms: tuple[Term, ...] = ()
+    terms: tuple[VarianceTerm, ...] = ()
     discordant: tuple[int, int] | None = None
     skew: float | None = None
 
@@ -133,7 +133,7 @@ class Estimate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bounded(Estimate):
+class WorstCase(Estimate):
     """An estimate from rows with gaps. Each one-sided test fills the gaps against itself."""
 
     lowest: Estimate

@@ -6,17 +6,28 @@ which gives the score intervals and keeps an interval from closing up at 0 or 1,
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from nnassay.stats import _variance
-from nnassay.stats._design import DRAW, ITEM, ROW, Sample, Source, UnpairedError, outermost, sources
-from nnassay.stats._estimate import TAIL, Estimate, Student, Term, plural
+from nnassay.stats._design import (
+    DRAW,
+    ITEM,
+    ROW,
+    NoiseSource,
+    Sample,
+    UnpairedError,
+    outermost,
+    sources,
+)
+from nnassay.stats._estimate import TAIL, Estimate, Student, VarianceTerm, plural
 from nnassay.stats._variance import Spread, Variance, combined
 
 _RESAMPLES = 4000
+_CLUSTERED = ", with the design effect of clusters"
 
 
 def mean(sample: Sample) -> Estimate:
@@ -44,6 +55,9 @@ def stratified(
     Args:
         random: Whether the strata are a sample of their kind, so that their spread is noise too.
     """
+    if _share_clusters([first for first, _ in pairs]):
+        shared = partial(replace, shares_clusters=True)
+        pairs = [(shared(first), shared(second)) for first, second in pairs]
     gaps = np.array([first.mean - second.mean for first, second in pairs])
     value, count = float(np.dot(weights, gaps)), len(pairs)
     parts, scores = defaultdict(list), []
@@ -59,7 +73,7 @@ def stratified(
     # The strata's spread already holds the noise that each has to itself.
     terms = [_pooled(own) for own in parts.values() if not random or _recurs(own)]
     if random:
-        terms.insert(0, Source("stratum", gaps, np.arange(count)).term)
+        terms.insert(0, NoiseSource("stratum", gaps, np.arange(count)).term)
 
     def of_items(truth: float) -> float:
         return sum(w * w * own.variance(own.value + truth - value) for w, own in scores)
@@ -69,14 +83,16 @@ def stratified(
         if len(scores) < count:
             return Estimate(value, count, "stratum", "no interval, as no value varies")
         n, unit = sum(own.n for _, own in scores), scores[0][1].unit
-        method = f"stratified score interval over {plural(unit)}"
+        method = f"stratified score interval over {plural(unit)}{_suffix(s for _, s in scores)}"
         return Estimate(value, n, unit, method, of_items, limits=(-1, 1))
     spread = combined(terms)
     method = _method(kind, terms, spread, approximate=not random)
     estimate = _of_terms(value, terms, spread, method)
     if len(scores) < count:
         return estimate
-    return _no_narrower(replace(estimate, limits=(-1, 1)), of_items, Student(), scores[0][1].unit)
+    return _no_narrower(
+        replace(estimate, limits=(-1, 1)), of_items, Student(), [s for _, s in scores]
+    )
 
 
 def share_of_gain(
@@ -112,7 +128,7 @@ def share_of_gain(
     return part.value / whole.value, float(low), float(high)
 
 
-def _estimate(value: float, arms: Sequence[Sample], found: list[Source]) -> Estimate:
+def _estimate(value: float, arms: Sequence[Sample], found: list[NoiseSource]) -> Estimate:
     if lack := _without_interval(value, arms, found):
         return lack
     noise = outermost(found, arms)
@@ -120,7 +136,7 @@ def _estimate(value: float, arms: Sequence[Sample], found: list[Source]) -> Esti
         if not any(s.variance for s in noise if s.name not in (score.unit, DRAW)):
             return score
         student = replace(_student(value, arms, noise), discordant=score.discordant)
-        return _no_narrower(student, score.variance, score.student, score.unit)
+        return _no_narrower(student, score.variance, score.student, [score])
     if not any(source.variance for source in noise):
         # A difference that is the same in every unit would have an interval of no width.
         noise = outermost([source for arm in arms for source in sources(arm)], arms)
@@ -133,7 +149,9 @@ def _estimate(value: float, arms: Sequence[Sample], found: list[Source]) -> Esti
     return _student(value, arms, noise)
 
 
-def _without_interval(value: float, arms: Sequence[Sample], found: list[Source]) -> Estimate | None:
+def _without_interval(
+    value: float, arms: Sequence[Sample], found: list[NoiseSource]
+) -> Estimate | None:
     if not all(arm.means for arm in arms):
         lone = "repeats of one run only" if any(arm.repeats for arm in arms) else "a single row"
         return Estimate(value, 1, ROW, f"no interval, as an arm has {lone}")
@@ -142,7 +160,7 @@ def _without_interval(value: float, arms: Sequence[Sample], found: list[Source])
     return None
 
 
-def _student(value: float, arms: Sequence[Sample], noise: list[Source]) -> Estimate:
+def _student(value: float, arms: Sequence[Sample], noise: list[NoiseSource]) -> Estimate:
     """The t interval. For a rate, it is at least Wilson's at the effective number of items."""
     terms = [source.term for source in noise] + _variance.interactions(noise, arms)
     spread = combined(terms, first_edition=arms[0].first_edition)
@@ -159,7 +177,7 @@ def _student(value: float, arms: Sequence[Sample], noise: list[Source]) -> Estim
     return replace(estimate, limits=_limits(arms))
 
 
-def _of_terms(value: float, terms: list[Term], spread: Spread, method: str) -> Estimate:
+def _of_terms(value: float, terms: list[VarianceTerm], spread: Spread, method: str) -> Estimate:
     largest = max((term for term in terms if term.n), key=lambda term: term.variance)
     n, unit = int(largest.n), largest.units[0]
     return Estimate(
@@ -167,7 +185,9 @@ def _of_terms(value: float, terms: list[Term], spread: Spread, method: str) -> E
     )
 
 
-def _method(kind: str, terms: list[Term], spread: Spread, *, approximate: bool = False) -> str:
+def _method(
+    kind: str, terms: list[VarianceTerm], spread: Spread, *, approximate: bool = False
+) -> str:
     """The report's methods paragraph reads this name, and cites what it finds there."""
     *rest, last = (plural(unit) for unit in dict.fromkeys(t.units[0] for t in terms if t.n))
     method = f"{kind} over {', '.join(rest)}{' and ' if rest else ''}{last}"
@@ -182,21 +202,29 @@ def _method(kind: str, terms: list[Term], spread: Spread, *, approximate: bool =
     return method
 
 
-def _no_narrower(estimate: Estimate, least: Variance, student: Student, unit: str) -> Estimate:
+def _no_narrower(
+    estimate: Estimate, least: Variance, student: Student, scores: list[Estimate]
+) -> Estimate:
     """A t interval that reaches at least as far as the score interval of its items."""
     # Puts the items' variance on the seeds' degrees of freedom, at which it gives the same ends.
     factor = (student.critical() / estimate.student.critical()) ** 2
+    floor = f"the {scores[0].unit}s' score interval{_suffix(scores)}"
     return replace(
         estimate,
-        method=f"{estimate.method}, no narrower than the {unit}s' score interval",
+        method=f"{estimate.method}, no narrower than {floor}",
         variance_at=lambda truth: max(estimate.variance(truth), factor * least(truth)),
     )
 
 
-def _score(value: float, arms: Sequence[Sample], found: list[Source]) -> Estimate | None:
+def _suffix(scores: Iterable[Estimate]) -> str:
+    return _CLUSTERED if any(_CLUSTERED in score.method for score in scores) else ""
+
+
+def _score(value: float, arms: Sequence[Sample], found: list[NoiseSource]) -> Estimate | None:
     """The score interval over the finest unit, with any draws; None where its design has none."""
     unit = next((each.unit for each in reversed(found) if each.unit != DRAW), DRAW)
-    finest = [replace(source, groups=None) for source in found if source.unit == unit]
+    grouped = [source for source in found if source.unit == unit]
+    finest = [replace(source, groups=None) for source in grouped]
     draws = [source for source in found if source.unit == DRAW != unit and source.variance]
     values, discordant = finest[0].values, None
     if len(arms) == 1:
@@ -205,11 +233,15 @@ def _score(value: float, arms: Sequence[Sample], found: list[Source]) -> Estimat
         name, model = "Tango's paired score interval", _variance.tango(values)
         if all(len(arm.values) == len(values) for arm in arms):
             discordant = int((values > 0).sum()), int((values < 0).sum())
-    elif len(finest) == 2 and not finest[1].lent:
+    elif len(finest) == 2 and not finest[1].borrowed:
         name, model = "Newcombe's score interval", _variance.newcombe(values, finest[1].values)
     else:
         return None
-    extra = sum(source.variance for source in draws)
+    extra, inflation, suffix = sum(source.variance for source in draws), 1.0, ""
+    if clustered := [source for source in grouped if source.groups is not None]:
+        inflation, suffix = max(source.design_effect for source in clustered), _CLUSTERED
+        if not any(source.variance for source in grouped):
+            finest, unit = grouped, "cluster"
     largest = max([*finest, *draws], key=lambda source: source.variance)
     terms = tuple(source.term for source in (*finest, *draws))
     student = combined(terms, first_edition=arms[0].first_edition).student if draws else Student()
@@ -217,8 +249,8 @@ def _score(value: float, arms: Sequence[Sample], found: list[Source]) -> Estimat
         value,
         (finest[0] if largest.unit == DRAW else largest).n,
         unit,
-        f"{name} over {unit}s{', with the variance of draws added' if draws else ''}",
-        lambda truth: model(truth) + extra,
+        f"{name} over {unit}s{', with the variance of draws added' if draws else ''}{suffix}",
+        lambda truth: inflation * model(truth) + extra,
         student,
         _limits(arms),
         terms=terms,
@@ -230,13 +262,18 @@ def _limits(arms: Sequence[Sample]) -> tuple[float, float]:
     return (0.0, 1.0) if len(arms) == 1 else (-1.0, 1.0)
 
 
-def _recurs(parts: list[tuple[float, Source]]) -> bool:
+def _share_clusters(strata: Sequence[Sample]) -> bool:
+    own = [np.unique(s.clusters[s.clusters >= 0]) for s in strata if s.clusters is not None]
+    return bool(own) and len(np.unique(np.concatenate(own))) < sum(map(len, own))
+
+
+def _recurs(parts: list[tuple[float, NoiseSource]]) -> bool:
     """Whether strata share any label of this unit."""
     labels = np.concatenate([source.influence[0] for _, source in parts])
     return parts[0][1].name not in (ITEM, ROW) and len(np.unique(labels)) < len(labels)
 
 
-def _pooled(parts: list[tuple[float, Source]]) -> Term:
+def _pooled(parts: list[tuple[float, NoiseSource]]) -> VarianceTerm:
     """One unit's noise in a weighted mean over strata."""
     name = parts[0][1].name
     variances = [weight**2 * source.variance for weight, source in parts]
@@ -244,11 +281,13 @@ def _pooled(parts: list[tuple[float, Source]]) -> Term:
     inverse = sum(v * v / source.df for v, (_, source) in zip(variances, parts, strict=True))
     df = total**2 / inverse if inverse else n - 1
     if not _recurs(parts):
-        return Term((name,), total, df, n)
+        return VarianceTerm((name,), total, df, n)
     labels = np.concatenate([source.influence[0] for _, source in parts])
     moves = np.concatenate([weight * source.influence[1] for weight, source in parts])
     sums = np.bincount(np.unique(labels, return_inverse=True)[1], moves)
     # Strata that move as one have no more freedom than each has alone.
     freedom = max(source.df / (source.n - 1) for _, source in parts) * (len(sums) - 1)
     variance = float(sums @ sums)
-    return Term((name,), variance if variance > 1e-24 * total else 0.0, min(df, freedom), len(sums))
+    return VarianceTerm(
+        (name,), variance if variance > 1e-24 * total else 0.0, min(df, freedom), len(sums)
+    )

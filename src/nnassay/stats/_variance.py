@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from nnassay.stats._design import DRAW, Floats, Sample, Source
-from nnassay.stats._estimate import TAIL, Student, Term
+from nnassay.stats._design import DRAW, Floats, NoiseSource, Sample
+from nnassay.stats._estimate import TAIL, Student, VarianceTerm
 
 Variance = Callable[[float], float]
 
@@ -51,7 +51,7 @@ class Spread(NamedTuple):
         return self.student.critical() * math.sqrt(self.variance)
 
 
-def combined(terms: Sequence[Term], *, first_edition: bool = False) -> Spread:
+def combined(terms: Sequence[VarianceTerm], *, first_edition: bool = False) -> Spread:
     """The variance of an estimate that has these terms."""
     main = [term for term in terms if term.n]
     total = sum(term.variance for term in main)
@@ -60,7 +60,7 @@ def combined(terms: Sequence[Term], *, first_edition: bool = False) -> Spread:
         parts = tuple((term.variance / total, term.df) for term in main)
         return Spread(total, Student(_satterthwaite(main), parts))
 
-    def spread(own: Sequence[Term]) -> Spread:
+    def spread(own: Sequence[VarianceTerm]) -> Spread:
         df = _satterthwaite(own)
         if several and first_edition:
             df = min(df, _satterthwaite([_weighted(term) if term.n else term for term in own]))
@@ -74,17 +74,17 @@ def combined(terms: Sequence[Term], *, first_edition: bool = False) -> Spread:
     return net if net.student.df >= 1 and net.reach < whole.reach else whole
 
 
-def _satterthwaite(terms: Sequence[Term]) -> float:
+def _satterthwaite(terms: Sequence[VarianceTerm]) -> float:
     total = sum(term.variance for term in terms)
     inverse = sum((term.variance / total) ** 2 / term.df for term in terms)
     return 1 / inverse if inverse else math.inf
 
 
-def _weighted(term: Term) -> Term:
+def _weighted(term: VarianceTerm) -> VarianceTerm:
     return term._replace(variance=term.variance * _FIRST_EDITION_WEIGHTS.get(int(term.df), 1))
 
 
-def interactions(noise: list[Source], arms: Sequence[Sample]) -> list[Term]:
+def interactions(noise: list[NoiseSource], arms: Sequence[Sample]) -> list[VarianceTerm]:
     """Each interaction's mean square over the number of cells, signed as it enters the variance.
 
     There are none unless the units form a full grid.
@@ -110,7 +110,7 @@ def interactions(noise: list[Source], arms: Sequence[Sample]) -> list[Term]:
         variance = square / math.prod(cells.shape[axis] - 1 for axis in own)
         df = math.prod(crossed[axis].df for axis in own)
         names = tuple(crossed[axis].name for axis in own)
-        terms.append(Term(names, -((-1) ** len(own)) * variance, df))
+        terms.append(VarianceTerm(names, -((-1) ** len(own)) * variance, df))
     return terms
 
 

@@ -122,7 +122,7 @@ class Contrast:
         )
         worst = min(lowest, highest, key=self._lead)
         own = {field.name: getattr(worst, field.name) for field in fields(worst)}
-        return stats.Bounded(**own, lowest=lowest, highest=highest)
+        return stats.WorstCase(**own, lowest=lowest, highest=highest)
 
     def _estimate(self, pairs: list[Pair], first: str, second: str) -> stats.Estimate:
         overall = self.claim.overall
@@ -244,7 +244,7 @@ class Contrast:
         return " for this checkpoint only" if one_model else ""
 
     def _next_run(self, closest: stats.Estimate, corrected_for: int) -> str:
-        if isinstance(closest, stats.Bounded):
+        if isinstance(closest, stats.WorstCase):
             return ""
         margin = self.claim.margin
         bars: tuple[float, ...] = (self._sign * margin,)

@@ -70,7 +70,7 @@ def next_run(
     too_near = f"the estimate is so near that no practical number of {units} would settle it"
     if claim.rules == 1:
         return _more_needed(estimate, bars[0], tail) or too_near
-    size = stats.Study(estimate, estimate.value, bars, tail).size(estimate.unit)
+    size = stats.PowerAnalysis(estimate, estimate.value, bars, tail).size(estimate.unit)
     if size is None and len({term.units for term in estimate.terms}) > 1:
         return f"more {units} alone would not settle it"
     if size is None or size > 1000 * estimate.n:
