@@ -1,22 +1,28 @@
 """The verdicts study: its simulators, its references, and the error rates at a small size."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from scipy import stats as scipy_stats
 from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.multitest import multipletests
+from statsmodels.stats.weightstats import ztest
 from tables import arm, table
 
 import nnassay
-from nnassay.studies.verdicts import _textbook as textbook
+from nnassay.studies.verdicts import _rivals as textbook
 from nnassay.studies.verdicts._designs import DESIGNS
-from nnassay.studies.verdicts._usual import bootstrap
+
+IN_SCOPE = [name for name, design in DESIGNS.items() if design.in_scope]
 
 
 def simulated(design, count, *, planted):
-    simulate, effect = DESIGNS[design]
-    return simulate(np.random.default_rng(1), count, effect * planted)
+    simulate, effect, _ = DESIGNS[design]
+    with mock.patch.object(textbook, "_RESAMPLES", 2):
+        return simulate(np.random.default_rng(1), count, effect * planted)
 
 
 def test_the_study_counts_what_each_way_of_judging_answered(command, tmp_path):
@@ -42,19 +48,41 @@ def test_an_unknown_design_is_refused_with_the_known_ones(command, tmp_path):
     assert status == 2 and "'random null'" in "".join(text)
 
 
-@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize("design", IN_SCOPE)
 def test_noise_is_rarely_supported_and_an_effect_is_found(design):
     """The bounds leave room for the Monte Carlo error of so few tables."""
     noise, planted = simulated(design, 100, planted=False), simulated(design, 50, planted=True)
     answers = noise.judged()
     assert answers.supported.mean() <= 0.1 and answers.covered.mean() >= 0.87
-    assert planted.judged().supported.mean() >= max(planted.textbook.mean() - 0.16, 0.4)
+    # So few units get a wider interval than the textbook's, which supports too much there.
+    few = design.startswith(("2 seeds x", "3 seeds x", "3 x", "6 unequal"))
+    least = 0.2 if few else max(planted.textbook.mean() - 0.16, 0.4)
+    assert planted.judged().supported.mean() >= least
+
+
+def test_a_design_that_is_out_of_scope_gets_rates_and_no_target(command, tmp_path):
+    config, out = tmp_path / "one.toml", tmp_path / "run"
+    config.write_text('designs = ["a rare diverging seed"]\ntables = 100')
+    assert command("study", "verdicts", "--config", config, "--out", out)[0] == 0
+    false, unwarned, _ = nnassay.load(out).findings
+    assert false.verdict is None and false.low < 0.9**5 < false.high and unwarned.estimate == 0
 
 
 @pytest.mark.parametrize("design", DESIGNS)
 def test_a_simulators_truth_is_the_mean_of_what_it_draws(design):
     tables = simulated(design, 200, planted=True)
-    means = [each.values.reshape(200, -1).mean(axis=1) for each in tables.arms]
+    means = [each.values.reshape(200, -1) for each in tables.arms]
+    if design == "lost items":
+        means[0] = np.nan_to_num(means[0])
+    if design == "crashed seeds":  # The mean of the part of the normal that was lost.
+        lost = tables.truth + scipy_stats.truncnorm.mean(-np.inf, -0.52)
+        means[0] = np.nan_to_num(means[0], nan=lost)
+    weights, strata = None, tables.groups.get("stratum")
+    if design == "10 strata at once":
+        weights = strata == strata[0]
+    if design == "overall, equal weights":
+        weights = 1 / (strata == strata[:, None]).sum(axis=1)
+    means = [np.average(each, axis=1, weights=weights) for each in means]
     errors = means[0] - (means[-1] if len(means) > 1 else 0) - tables.truth
     assert scipy_stats.ttest_1samp(errors, 0).pvalue > 1e-4
 
@@ -84,10 +112,16 @@ def test_the_textbook_tests_agree_with_statsmodels_and_scipy():
     expected = [multipletests(each, 0.025, "bonferroni")[0].any() for each in p]
     assert list(textbook.paired_t(scores)) == expected
     assert list(textbook.quasi_f(scores[:, 0])) == list(p[:, 0] < 0.025)
+    groups, gains = np.repeat(range(4), [5, 10, 15, 20]), rng.normal(0.3, 1, (30, 50))
+    robust = {"cov_type": "cluster", "cov_kwds": {"groups": groups}, "use_t": True}
+    lows = np.array([sm.OLS(own, np.ones(50)).fit(**robust).conf_int()[0, 0] for own in gains])
+    assert list(textbook.cluster_robust_t(gains, groups)) == list(lows > 0)
+    p = ztest(gains.T, alternative="larger")[1]
+    assert list(textbook.stratified_z([gains], np.ones(1))) == list(p < 0.025)
 
 
 def test_the_bootstrap_over_three_seeds_is_their_range():
     """Each extreme has a chance of 1 in 27, which is more than 2.5%. So it covers 3 times in 4."""
     gains = np.random.default_rng(0).normal(size=(200, 3))
-    answers = bootstrap(np.random.default_rng(1), gains, 0.0)
+    answers = textbook.bootstrap(np.random.default_rng(1), gains, 0.0)
     assert np.mean(answers.covered == (np.ptp(np.sign(gains), axis=1) > 0)) > 0.97

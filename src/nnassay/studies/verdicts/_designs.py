@@ -1,22 +1,22 @@
 """The designs that the assays use, each as a simulator of tables with a known truth.
 
 A simulator takes a generator, a number of tables and an effect, which is how far the truth lies
-above the claim's margin.
+on the claimed side of the margin.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from nnassay.evidence import Role
+from nnassay.evidence import MIN_DRAWS, Role
 from nnassay.stats import DRAW, Floats
-from nnassay.studies.verdicts import _textbook as textbook
+from nnassay.studies.verdicts import _rivals as textbook
+from nnassay.studies.verdicts._rivals import best, bootstrap
 from nnassay.studies.verdicts._tables import Tables, Values
-from nnassay.studies.verdicts._usual import best, bootstrap
-from nnassay.verdicts import MIN_DRAWS
+from nnassay.verdicts import Overall
 
 _SEEDS, _ITEMS, _BOTH = ("seed",), ("item",), ("seed", "item")
 
@@ -155,6 +155,177 @@ def search(rng: Generator, count: int, effect: float, *, null: bool) -> Tables:
     return Tables(arms, truth, found, bootstrap(rng, lucky - rival, gains[place]))
 
 
+def clusters(
+    rng: Generator, count: int, effect: float, *, sizes: Sequence[int], yes_no: bool
+) -> Tables:
+    """Items that share a passage, which can favour an arm."""
+    groups, shape = np.repeat(range(len(sizes)), sizes), (count, len(sizes))
+    if yes_no:
+        chance, favour = (
+            rng.uniform(*ends, shape)[:, groups] for ends in ((0.2, 0.3), (-0.2, 0.2))
+        )
+        ours, base = _yes_no(rng, chance + effect + favour), _yes_no(rng, chance - favour)
+    else:
+        ours, base = (
+            gain + rng.normal(0, 0.5, shape)[:, groups] + rng.normal(size=(count, len(groups)))
+            for gain in (effect, 0)
+        )
+    found, usual = (
+        textbook.cluster_robust_t(ours - base, groups),
+        bootstrap(rng, ours - base, effect),
+    )
+    return Tables(_pair(_ITEMS, ours, base), effect, found, usual, groups={"cluster": groups})
+
+
+def crossed_clusters(rng: Generator, count: int, effect: float) -> Tables:
+    """Normal scores on 5 seeds that share 12 passages of 4 items."""
+    ours, base = (
+        gain
+        + rng.normal(0, 0.3, (count, 5, 1, 1))
+        + rng.normal(0, 0.5, (count, 1, 12, 1))
+        + rng.normal(size=(count, 5, 12, 4))
+        for gain in (effect, 0)
+    )
+    return Tables(
+        _pair(_BOTH, ours.reshape(count, 5, -1), base.reshape(count, 5, -1)),
+        effect,
+        textbook.quasi_f((ours - base).mean(axis=3)),
+        bootstrap(rng, (ours - base).mean(axis=(2, 3)), effect),
+        groups={"cluster": np.repeat(range(12), 4)},
+    )
+
+
+def repeats(rng: Generator, count: int, effect: float) -> Tables:
+    """5 yes/no answers to each of 40 items, which an arm mostly has all right or all wrong."""
+    ours, base = (
+        _yes_no(rng, rng.beta(rate, 1 - rate, (count, 40, 1)).repeat(5, axis=2))
+        for rate in (0.4 + effect, 0.4)
+    )
+    return _repeated(rng, "item", ours, base, effect)
+
+
+def steps(rng: Generator, count: int, effect: float) -> Tables:
+    """5 seeds, each with a normal score at 20 steps."""
+    ours, base = (
+        gain + rng.normal(size=(count, 5, 1)) + rng.normal(0, 0.5, (count, 5, 20))
+        for gain in (effect, 0)
+    )
+    return _repeated(rng, "seed", ours, base, effect)
+
+
+def lost_items(rng: Generator, count: int, effect: float) -> Tables:
+    """100 yes/no items. A quarter of the treatment's wrong answers end in an error."""
+    chance = rng.uniform(0.2, 0.6, (count, 100))
+    ours, base = _yes_no(rng, chance + effect), _yes_no(rng, chance)
+    found = textbook.mcnemar(ours - base)
+    ours[(ours == 0) & (rng.random(ours.shape) < 0.25)] = np.nan
+    usual = bootstrap(rng, ours - base, effect)
+    return Tables(_pair(_ITEMS, ours, base), effect, found, usual, claim={"missing": "worst"})
+
+
+def crashed_seeds(rng: Generator, count: int, effect: float) -> Tables:
+    """Normal scores on 10 seeds. The treatment's worst runs, 3 in 10, crash."""
+    luck, base = rng.normal(size=(2, count, 10))
+    ours = np.where(luck < -0.52, np.nan, luck + effect)
+    lowest = np.nanmin([ours, base], axis=(0, 2))[:, None]
+    found = textbook.paired_t(np.where(np.isnan(ours), lowest, ours) - base)
+    usual = bootstrap(rng, ours - base, effect)
+    return Tables(_pair(_SEEDS, ours, base), effect, found, usual, claim={"missing": "worst"})
+
+
+def strata(rng: Generator, count: int, effect: float) -> Tables:
+    """Normal scores on 10 tasks of 20 items. Only the first task has the effect."""
+    truths = effect * (np.arange(10) == 0)
+    ours, base = rng.normal(size=(2, count, 10, 20))
+    ours += truths[:, None]
+    place, chosen = best(ours - base)
+    return Tables(
+        _pair(_ITEMS, ours.reshape(count, -1), base.reshape(count, -1)),
+        effect,
+        textbook.paired_t(ours - base),
+        bootstrap(rng, chosen, truths[place]),
+        groups={"stratum": np.repeat([*"abcdefghij"], 20)},
+    )
+
+
+def overall(
+    rng: Generator, count: int, effect: float, *, weights: Literal["equal", "size"] | None
+) -> Tables:
+    """6 tasks of 20 to 160 yes/no items, of which the larger favour the treatment.
+
+    With no `weights`, the tasks are drawn afresh for each table, and the claim is about their kind.
+    """
+    names, sizes = (*"abcdef",), np.array([20, 20, 30, 40, 80, 160])
+    shares = sizes / sizes.sum() if weights == "size" else np.full(6, 1 / 6)
+    favour = np.linspace(-0.07, 0.07, 6)[None]
+    favour = favour - favour @ shares if weights else rng.uniform(-0.15, 0.15, (count, 6))
+    chance = rng.uniform(0.2, 0.6, (count, sizes.sum()))
+    ours, base = _yes_no(rng, chance + effect + favour.repeat(sizes, axis=1)), _yes_no(rng, chance)
+    tasks = np.split(ours - base, sizes.cumsum()[:-1], axis=1)
+    if weights:
+        found = textbook.stratified_z(tasks, shares)
+    else:
+        found = textbook.paired_t(np.stack([own.mean(axis=1) for own in tasks], axis=1))
+    return Tables(
+        _pair(_ITEMS, ours, base),
+        effect,
+        found,
+        bootstrap(rng, ours - base, effect),
+        groups={"stratum": np.repeat(names, sizes)},
+        claim={
+            "overall": Overall(strata=names, weights=weights or "equal", generalize=not weights)
+        },
+    )
+
+
+def no_worse(rng: Generator, count: int, effect: float) -> Tables:
+    """Normal losses on 5 seeds, and the claim that they rise by less than 2.1."""
+    margin, (ours, base) = -2.1, rng.normal(size=(2, count, 5))
+    truth = -margin - effect
+    gains = base - ours - truth
+    found, usual = textbook.paired_t(gains - margin), bootstrap(rng, gains, -truth, margin)
+    arms = _pair(_SEEDS, ours + truth, base)
+    return Tables(arms, truth, found, usual, margin, claim={"direction": "below"})
+
+
+def equivalent(rng: Generator, count: int, effect: float, *, yes_no: bool) -> Tables:
+    """400 yes/no items with a margin of 0.05, or normal scores on 5 seeds with one of 2.4."""
+    margin = 0.05 if yes_no else 2.4
+    truth = effect - margin
+    if yes_no:
+        chance = rng.uniform(0.88, 1, (count, 400))
+        ours, base = _yes_no(rng, chance + truth), _yes_no(rng, chance)
+        sides = [textbook.mcnemar(gains, -margin) for gains in (ours - base, base - ours)]
+    else:
+        ours, base = (gain + rng.normal(size=(count, 5)) for gain in (truth, 0))
+        sides = [textbook.paired_t(gains + margin) for gains in (ours - base, base - ours)]
+    arms = _pair(_ITEMS if yes_no else _SEEDS, ours, base)
+    usual = bootstrap(rng, ours - base, truth, None)
+    return Tables(arms, truth, sides[0] & sides[1], usual, margin, claim={"direction": "within"})
+
+
+def skewed(rng: Generator, count: int, effect: float) -> Tables:
+    """50 items, on which the treatment has a log-normal loss with a long tail."""
+    ours = effect + np.exp(1.5**2 / 2) - rng.lognormal(0, 1.5, (count, 50))
+    base = rng.normal(0, 0.5, ours.shape)
+    usual = bootstrap(rng, ours - base, effect)
+    return Tables(_pair(_ITEMS, ours, base), effect, textbook.paired_t(ours - base), usual)
+
+
+def diverging(rng: Generator, count: int, effect: float) -> Tables:
+    """5 seeds. The treatment gains 1, but one run in 10 diverges and loses 9."""
+    ours, base = rng.normal(0, 0.2, (2, count, 5))
+    ours += effect + np.where(rng.random(ours.shape) < 0.1, -9, 1)
+    usual = bootstrap(rng, ours - base, effect)
+    return Tables(_pair(_SEEDS, ours, base), effect, textbook.paired_t(ours - base), usual)
+
+
+def _repeated(rng: Generator, unit: str, ours: Floats, base: Floats, truth: float) -> Tables:
+    found = textbook.paired_t((ours - base).mean(axis=2))
+    usual = bootstrap(rng, (ours - base).reshape(len(ours), -1), truth)
+    return Tables(_pair((unit, "repeat"), ours, base), truth, found, usual)
+
+
 def _yes_no(rng: Generator, chance: Floats) -> Floats:
     return (rng.random(chance.shape) < chance).astype(float)
 
@@ -169,11 +340,18 @@ def _on_shared_items(rng: Generator, ours: Floats, base: Floats, truth: float) -
 
 
 class Design(NamedTuple):
-    """A simulator, and an effect that the textbook's test finds about 7 times in 10."""
+    """A simulator, and an effect that the textbook's test finds about 7 times in 10.
+
+    Attributes:
+        in_scope: False where no method can bound false support. Only that rate is measured there.
+    """
 
     simulate: Callable[[Generator, int, float], Tables]
-    effect: float
+    effect: float = 0.0
+    in_scope: bool = True
 
+
+_UNEQUAL = (2, 3, 5, 10, 20, 40)
 
 DESIGNS = {
     "3 seeds": Design(partial(seeds, n=3), 4.0),
@@ -196,4 +374,21 @@ DESIGNS = {
     "search": Design(partial(search, null=False), 0.2),
     "search, null searched too": Design(partial(search, null=True), 0.23),
     "8 claims at once": Design(partial(seeds, n=5, claims=8), 3.6),
+    "30 clusters, yes/no": Design(partial(clusters, sizes=[8] * 30, yes_no=True), 0.15),
+    "6 unequal clusters": Design(partial(clusters, sizes=_UNEQUAL, yes_no=False), 1.1),
+    "6 unequal clusters, yes/no": Design(partial(clusters, sizes=_UNEQUAL, yes_no=True), 0.4),
+    "5 seeds x clusters": Design(crossed_clusters, 0.8),
+    "repeated answers": Design(repeats, 0.22),
+    "a row a step": Design(steps, 2.1),
+    "lost items": Design(lost_items, 0.18),
+    "crashed seeds": Design(crashed_seeds, 4.0),
+    "10 strata at once": Design(strata, 1.2),
+    "overall, equal weights": Design(partial(overall, weights="equal"), 0.125),
+    "overall, by size": Design(partial(overall, weights="size"), 0.09),
+    "overall, tasks like these": Design(partial(overall, weights=None), 0.18),
+    "no worse, 5 seeds": Design(no_worse, 2.1),
+    "equivalent, yes/no": Design(partial(equivalent, yes_no=True), 0.05),
+    "equivalent, 5 seeds": Design(partial(equivalent, yes_no=False), 2.4),
+    "skewed losses": Design(skewed, in_scope=False),
+    "a rare diverging seed": Design(diverging, in_scope=False),
 }

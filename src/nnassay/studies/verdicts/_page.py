@@ -19,7 +19,6 @@ from nnassay.report import (
 )
 from nnassay.runs import Manifest
 from nnassay.studies.verdicts import _claims as words
-from nnassay.studies.verdicts._config import StudyConfig
 from nnassay.verdicts import Judgement, matching
 
 if TYPE_CHECKING:
@@ -29,6 +28,7 @@ _MEANINGS = {
     "rarely-false": f"A false claim is supported less than {words.MOST_FALSE:.0%} of the time.",
     "covers": f"The 95% interval holds the truth more than {words.LEAST_COVERAGE:.0%} of the time.",
     "keeps-power": f"Power is less than {words.MOST_POWER_LOST:g} below the textbook test's.",
+    words.OUT_OF_SCOPE: "No interval holds in these designs, so they have no target.",
 }
 _OFFSETS = {words.OURS: -0.27, words.TEXTBOOK: 0.0, words.USUAL: 0.27}
 
@@ -36,9 +36,10 @@ _OFFSETS = {words.OURS: -0.27, words.TEXTBOOK: 0.0, words.USUAL: 0.27}
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
     rates = judgement.arms.rename(columns={"stratum": "design"})
     power = judgement.contrasts.rename(columns={"stratum": "design"})
+    drawn = rates[rates["design"].isin(power["design"])]
 
     def panel(title: str, effect: str, metric: str, target: float | None) -> _Rates:
-        return _Rates(title, matching(rates, {"effect": effect, "metric": metric}), target)
+        return _Rates(title, matching(drawn, {"effect": effect, "metric": metric}), target)
 
     panels = [
         panel("False support", words.NONE, words.SUPPORTED, words.MOST_FALSE),
@@ -52,12 +53,16 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         title="How often is a verdict wrong?",
         method=_method(manifest.config),
         claims=_MEANINGS,
-        rerun=shell_command(["study", manifest.assay], settings_in(manifest.config, StudyConfig)),
+        rerun=shell_command(
+            ["study", manifest.assay], settings_in(manifest.config, words.StudyConfig)
+        ),
         packages=(),
         figures=[
             Figure("rates", "Each way of judging, with 95% Monte Carlo intervals.", panels),
             Figure("power", "Power on the same tables, with 95% Monte Carlo intervals.", [lost]),
-        ],
+        ]
+        if len(drawn)
+        else [],
         tables=[
             Table(
                 "rates",
@@ -74,9 +79,10 @@ def _method(config: Mapping[str, Any]) -> str:
     return (
         f"We simulated {counted(len(designs), 'design')} ({listed(designs)}), each "
         f"{config['tables']:,} times with the truth on the claim's margin, and as often with a "
-        "planted effect. Every table of results was judged three ways: by nnassay, by the design's "
-        "textbook test, and by the usual practice, which takes the best of each family on test and "
-        "a percentile bootstrap. The thresholds for nnassay were a rate of false support below "
+        "planted effect unless it was out of scope. Every table of results was judged three ways: "
+        "by nnassay, by the design's textbook test, and by the usual practice, which takes the "
+        "best of each family on test and a percentile bootstrap over the rows that are there. The "
+        "thresholds for nnassay were a rate of false support below "
         f"{words.MOST_FALSE:g} and coverage above {words.LEAST_COVERAGE:g}, and its power was to "
         f"lie within a margin of {words.MOST_POWER_LOST:g} below the textbook test's on the same "
         "tables."

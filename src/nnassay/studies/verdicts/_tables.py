@@ -1,25 +1,30 @@
 """Many simulated tables of one design, and what `judge` makes of each."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from nnassay.evidence import Role
-from nnassay.stats import DRAW, Floats
+from nnassay.stats import DRAW, TAIL, Floats
 from nnassay.verdicts import Claim, Verdict, judge
 
 Bools = NDArray[np.bool_]
 
 
 class Answers(NamedTuple):
-    """For each table: whether a claim was supported, and whether the interval held the truth."""
+    """For each table: whether a claim was supported, and whether the interval held the truth.
+
+    Attributes:
+        warned: Whether the finding warned of skew, or of failures too rare to be seen.
+    """
 
     supported: Bools
     covered: Bools
+    warned: Bools | bool = False
 
 
 class Values(NamedTuple):
@@ -40,6 +45,9 @@ class Tables:
         textbook: Whether the textbook's test supports a claim.
         usual: What the usual practice answers.
         nested: Whether each seed has items of its own.
+        groups: Each item's `cluster` or `stratum`. Unless the claim is overall, each stratum has
+            its own, and support counts only where it survives the correction across strata.
+        claim: The claims' other fields.
     """
 
     arms: Sequence[Values]
@@ -48,21 +56,30 @@ class Tables:
     usual: Answers
     margin: float = 0.0
     nested: bool = False
+    groups: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    claim: Mapping[str, Any] = field(default_factory=dict)
 
     def judged(self) -> Answers:
-        """Each table is a stratum, and so is judged and corrected apart from the others."""
-        strata = [str(table) for table in range(len(self.textbook))]
-        claims = self._claims()
-        findings = judge(
-            [c.model_copy(update={"scope": {"stratum": s}}) for s in strata for c in claims],
-            pd.concat(self._rows(place, strata) for place in range(len(self.arms))),
-        ).findings
-        supported = np.array([finding.verdict == Verdict.SUPPORTED for finding in findings])
+        """Each table's claims have a name of their own, and so are corrected apart."""
+        names, claims = [str(table) for table in range(len(self.textbook))], self._claims()
+        judgement = judge(
+            [
+                claim.model_copy(update={"name": name, "scope": {"table": name} | claim.scope})
+                for name in names
+                for claim in claims
+            ],
+            pd.concat(self._rows(place, names) for place in range(len(self.arms))),
+        )
+        supported = np.array([each.verdict == Verdict.SUPPORTED for each in judgement.findings])
+        if claims[0].scope:
+            supported &= [each.p_holm_strata <= TAIL for each in judgement.comparisons]
+        firsts = judgement.findings[:: len(claims)]
         # A missing interval becomes NaN, and covers nothing.
-        low, high = np.array([(f.low, f.high) for f in findings[:: len(claims)]], dtype=float).T
+        low, high = np.array([(each.low, each.high) for each in firsts], dtype=float).T
         return Answers(
-            np.logical_or.reduce(supported.reshape(len(strata), -1), axis=1),
+            np.logical_or.reduce(supported.reshape(len(names), -1), axis=1),
             (low <= self.truth) & (self.truth <= high),
+            np.array(["skewed" in f.reason or "cannot exclude" in f.reason for f in firsts]),
         )
 
     def _claims(self) -> list[Claim]:
@@ -70,25 +87,30 @@ class Tables:
             role: tuple(str(place) for place, arm in enumerate(self.arms) if arm.role == role)
             for role in Role
         }
+        apart = () if "overall" in self.claim else dict.fromkeys(self.groups.get("stratum", ()))
         return [
             Claim(
                 name="simulated",
                 kind="contrast" if len(self.arms) > 1 else "threshold",
                 arm=treatment,
                 metric="value",
+                scope=scope,
                 baselines=named[Role.BASELINE],
                 nulls=named[Role.NULL],
                 margin=self.margin,
-                units=self.arms[0].units,
+                units=tuple(unit for unit in self.arms[0].units if unit != "repeat"),
+                **self.claim,
             )
+            for scope in [{"stratum": name} for name in apart] or [{}]
             for treatment in named[Role.TREATMENT]
         ]
 
-    def _rows(self, place: int, strata: list[str]) -> pd.DataFrame:
+    def _rows(self, place: int, names: list[str]) -> pd.DataFrame:
         _, units, values = self.arms[place]
         table, *axes = (axis.ravel() for axis in np.indices(values.shape))
         labels = dict(zip(units, axes, strict=True))
+        labels |= {name: pd.Index(own).take(labels["item"]) for name, own in self.groups.items()}
         if self.nested:
             labels["item"] += labels["seed"] * values.shape[-1]
-        columns = {"arm": str(place), "metric": "value", "stratum": pd.Index(strata).take(table)}
+        columns = {"arm": str(place), "metric": "value", "table": pd.Index(names).take(table)}
         return pd.DataFrame({**columns, DRAW: np.nan, **labels, "value": values.ravel()})

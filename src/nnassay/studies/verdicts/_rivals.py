@@ -1,17 +1,41 @@
-"""The classical one-sided test of each design. None shares code with `nnassay.stats`.
+"""The other two ways to judge a table: each design's textbook test, and the usual practice.
 
-The first axis runs over tables throughout. Each test says in which tables it finds the effect.
+None shares code with `nnassay.stats`. The first axis runs over tables throughout. Each
+test is one-sided, and says in which tables it finds the effect.
 """
 
 from itertools import combinations
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special, stats
 
 from nnassay.stats import Floats
-from nnassay.studies.verdicts._tables import Bools
+from nnassay.studies.verdicts._tables import Answers, Bools
 
 _LEVEL = 0.025
+_RESAMPLES = 1000
+
+
+def bootstrap(
+    rng: np.random.Generator, gains: Floats, truth: Floats | float, margin: float | None = 0.0
+) -> Answers:
+    """The percentile bootstrap over the units of (tables, units), less those that are missing.
+
+    It supports a claim if its interval clears the margin. With no margin, the claim is that of
+    "no significant difference".
+    """
+    known = (own[np.isfinite(own)] for own in gains)
+    means = [rng.choice(own, (_RESAMPLES, len(own))).mean(axis=1) for own in known]
+    low, high = np.quantile(means, [_LEVEL, 1 - _LEVEL], axis=1)
+    supported = low * high <= 0 if margin is None else low > margin
+    return Answers(supported, (low <= truth) & (truth <= high))
+
+
+def best(family: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """Of (tables, members, units), the member with the highest mean: its place, and its values."""
+    place = family.mean(axis=2).argmax(axis=1)
+    return place, family[np.arange(len(family)), place]
 
 
 def paired_t(gains: Floats) -> Bools:
@@ -32,6 +56,21 @@ def mcnemar(gains: Floats, margin: float = 0.0) -> Bools:
     loss = (np.sqrt(b * b - 4 * a * c) - b) / (2 * a)
     spread = np.sqrt(n * (2 * loss + margin - margin**2))
     return wins - losses - n * margin > stats.norm.isf(_LEVEL) * spread
+
+
+def cluster_robust_t(gains: Floats, clusters: NDArray[np.intp]) -> Bools:
+    """The t test with the CR1 variance, and one degree of freedom fewer than there are clusters."""
+    count, means = clusters.max() + 1, gains.mean(axis=1)
+    sums = (gains - means[:, None]) @ np.eye(count)[clusters] / len(clusters)
+    variance = (sums**2).sum(axis=1) * count / (count - 1)
+    return means > stats.t.isf(_LEVEL, count - 1) * np.sqrt(variance)
+
+
+def stratified_z(strata: list[Floats], weights: Floats) -> Bools:
+    """The z test of a stratified sample's mean, from each stratum's (tables, items)."""
+    mean = weights @ [own.mean(axis=1) for own in strata]
+    variance = weights**2 @ [stats.sem(own, axis=1) ** 2 for own in strata]
+    return mean > stats.norm.isf(_LEVEL) * np.sqrt(variance)
 
 
 def quasi_f(gains: Floats) -> Bools:
