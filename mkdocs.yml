@@ -25,6 +25,7 @@ nav:
       - Forecast: forecast.md
       - Gradients: gradients.md
       - Reliance: reliance.md
+      - Compare and plan: compare.md
   - Reference:
       - How claims are judged: verdicts.md
       - The run folder: runs.md

@@ -23,6 +23,7 @@ BENCHMARKS = (
     "reliance",
     "graft_activations",
     "choices",
+    "compare",
 )
 
 

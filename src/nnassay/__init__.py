@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nnassay._catalog import load
     from nnassay._errors import InputError
     from nnassay.assays.audit import audit
-    from nnassay.assays.compare import compare
+    from nnassay.assays.compare import compare, plan
     from nnassay.assays.forecast import calibration, forecast
     from nnassay.assays.gradients import assert_gradients, check_gradients
     from nnassay.assays.graft import graft
@@ -51,6 +51,7 @@ __all__ = [
     "graft_activations",
     "load",
     "on_ray",
+    "plan",
     "reliance",
     "steer",
 ]
@@ -79,6 +80,7 @@ _HOMES = {
     "graft_activations": "assays.graft.activations",
     "load": "_catalog",
     "on_ray": "runs",
+    "plan": "assays.compare",
     "reliance": "assays.reliance",
     "steer": "assays.steer",
 }

@@ -42,7 +42,9 @@ def test_commands_that_run_models_share_their_flags(name):
 def test_a_flag_has_one_form_in_every_command():
     forms = {}
     for name in COMMANDS:
-        for flag in {*SHARED, "--margin", "--task", "--data", "--template"} & set(flags(name)):
+        # A command that draws nothing at random reads its seeds from a column.
+        shared = SHARED - {"--seed"} if name in ("compare", "plan") else SHARED
+        for flag in {*shared, "--margin", "--task", "--data", "--template"} & set(flags(name)):
             assert forms.setdefault(flag, flags(name)[flag].metavar) == flags(name)[flag].metavar
 
 

@@ -1,5 +1,6 @@
 """Shows a result in the terminal, and turns it into the exit status."""
 
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,6 +27,12 @@ def check_required(required: list[str] | None, claims: Collection[str]) -> None:
             raise InputError(f"There is no claim '{name}' to require. Use {' or '.join(claims)}.")
 
 
+def printable(text: str) -> str:
+    """A terminal or a log need not be able to show every character of the user's labels."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def conclude(result: "Result", folder: Path, required: list[str] | None) -> None:
     from rich.console import Console
     from rich.padding import Padding
@@ -33,11 +40,7 @@ def conclude(result: "Result", folder: Path, required: list[str] | None) -> None
 
     console = Console(highlight=False)
     wraps = console.is_terminal
-    # A terminal or a log need not be able to show every character of the user's labels.
-    shown = f"{result}\nReport: {folder / 'report.html'}".encode(
-        console.encoding, "backslashreplace"
-    )
-    for line in shown.decode(console.encoding).split("\n"):
+    for line in printable(f"{result}\nReport: {folder / 'report.html'}").split("\n"):
         text = Text(line.removeprefix("  ") if wraps else line)
         if line.startswith("  ") and wraps:
             console.print(Padding(text, (0, 2), expand=False))

@@ -290,7 +290,7 @@ def outermost(found: list[NoiseSource], arms: Sequence[Sample]) -> list[NoiseSou
 def _common_clusters(own: list[NoiseSource], arm: Sample) -> NDArray[np.intp] | None:
     """The clusters of paired items, which it is enough for one arm to give."""
     given = [source.groups for source in own if source.groups is not None]
-    if len(given) == 2 and not np.array_equal(*given):
+    if len(given) == 2 and not np.array_equal(given[0], given[1]):
         name = arm.units[ITEM].names[own[0].labels[(given[0] != given[1]).argmax()]]
         raise InputError(f"The arms put the item '{name}' in different clusters. Give it one.")
     return given[0] if given else None

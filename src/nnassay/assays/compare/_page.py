@@ -1,78 +1,210 @@
-"""The report of a comparison."""
+"""What a comparison understood of its input, and its report."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from nnassay.assays.compare._claims import CLAIM
+import pandas as pd
+
+from nnassay import stats
+from nnassay.assays.compare._claims import OVERALL
 from nnassay.evidence import Role
-from nnassay.report import Intervals, Page, Table, Yours, counted, listed, paged, python_call
+from nnassay.report import (
+    Figure,
+    Intervals,
+    Page,
+    Table,
+    Yours,
+    counted,
+    listed,
+    paged,
+    python_call,
+)
 from nnassay.runs import Manifest
-from nnassay.verdicts import Judgement
+from nnassay.verdicts import Claim, Judgement
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_QUESTIONS = {
+    "beats-controls": (
+        "Does each treatment beat its controls?",
+        "The treatment beats every baseline and null by the margin.",
+    ),
+    "no-worse": (
+        "Is each treatment no worse than the baseline?",
+        "The treatment falls short of no baseline by more than the margin.",
+    ),
+    "equivalent": (
+        "Is each treatment equivalent to the baseline?",
+        "The treatment differs from no baseline by more than the margin, either way.",
+    ),
+}
+_FEW_STRATA = 6
+_STRATA_A_PANEL = 60
+_MOST_FORESTS = 8
+_MOST_NAMED = 5
+
+
+def understood(evidence: pd.DataFrame) -> str:
+    """The arms, units and counts that were read, for the user to check before the verdict."""
+    rows = evidence[evidence["split"] == "test"]
+    lines = [
+        f"Read {counted(len(rows), 'row')}: {_named(rows, 'metric')}; {_named(rows, 'stratum')}"
+    ]
+    for (arm, role), own in rows.groupby(["arm", "role"], sort=False):
+        parts = _units(own) or [counted(len(own), "independent row")]
+        parts += [f"{lost:,} missing"] if (lost := int(own["value"].isna().sum())) else []
+        lines.append(f"  {arm} ({role}): {', '.join(parts)}")
+    return "\n".join(lines)
+
+
+def _named(rows: pd.DataFrame, column: str) -> str:
+    names = rows[column].unique()
+    if len(names) > _MOST_NAMED:
+        return f"{len(names):,} {stats.plural(column)}"
+    return f"{stats.plural(column) if len(names) > 1 else column} {listed(names)}"
+
+
+def _units(rows: pd.DataFrame) -> list[str]:
+    """Each stratum has items and clusters of its own."""
+    counts = []
+    for unit in ("seed", "item", "cluster", "draw", "repeat"):
+        if unit in rows and rows[unit].notna().any():
+            own = ["stratum", unit] if unit in ("item", "cluster") else [unit]
+            counts.append(counted(len(rows[own].dropna().drop_duplicates()), unit))
+    return counts
 
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
-    margin, lower = manifest.config["margin"], manifest.config["lower_is_better"]
+    """The report of a comparison."""
     order = {role.value: place for place, role in enumerate(Role)}
     arms = judgement.arms.drop(columns="split").sort_values("arm")
     arms = arms.sort_values("role", key=lambda roles: roles.map(order), kind="stable")
     arms = arms.sort_values(["metric", "stratum"], kind="stable")
+    tests = judgement.tests.drop(columns=["claim", "split"], errors="ignore")
+    several = arms["stratum"].nunique() > 1
+    idle = ["won", "lost"] if tests["won"].isna().all() else []
+    tests = tests.drop(columns=idle if several else [*idle, "p_holm_strata"])
+    name = judgement.claims[0].name
+    title, meaning = _QUESTIONS[name]
+    return Page(
+        title=title,
+        method=_method(judgement),
+        claims={name: meaning},
+        rerun=python_call("compare", Yours("rows"), **manifest.config),
+        packages=(),
+        notes=[*manifest.notes, *_across_strata(judgement)],
+        figures=_figures(arms, tests, {claim.metric: claim for claim in judgement.claims}),
+        tables=[
+            Table("arms", "Each arm's mean, with its 95% interval.", arms),
+            Table(
+                "contrasts",
+                "Each treatment minus each control. The p-values are one-sided and taken at the "
+                "margin, so support needs 0.025: p against this control, and p_holm for the whole "
+                "claim after Holm's correction within its stratum"
+                f"{', or across all strata' if several else ''}.",
+                tests,
+            ),
+        ],
+    )
+
+
+def _figures(arms: pd.DataFrame, tests: pd.DataFrame, claims: dict[str, Claim]) -> list[Figure]:
+    caption = "Each treatment minus each control, with 95% intervals."
+    if arms["stratum"].nunique() > _FEW_STRATA:
+        forests = [*_forests(tests, claims)]
+        if len(forests) > _MOST_FORESTS:
+            caption += f" {_MOST_FORESTS} of {len(forests)} panels are drawn; the tables hold all."
+        return paged("contrasts", caption, forests[:_MOST_FORESTS])
     titled = arms["stratum"].nunique() > 1
     levels = [
         Intervals(stratum if titled else "", rows.assign(label=rows["arm"]), metric)
         for (metric, stratum), rows in arms.groupby(["metric", "stratum"])
     ]
     gaps = [
-        Intervals(
-            f"{arm}\n{stratum}" if titled else arm,
-            rows.assign(label=rows["control"]),
-            f"{metric}, minus the control's",
-            (-margin if lower else margin, "margin"),
-        )
-        for (metric, stratum, arm), rows in judgement.contrasts.groupby(
-            ["metric", "stratum", "arm"]
-        )
+        _gaps(f"{arm}\n{stratum}" if titled else arm, rows.assign(label=rows["control"]), claims)
+        for (_, stratum, arm), rows in tests.groupby(["metric", "stratum", "arm"], sort=False)
     ]
-    return Page(
-        title="Does each treatment beat its controls?",
-        method=_method(judgement, margin, lower=lower),
-        claims={CLAIM: "The treatment beats every baseline and null by the margin."},
-        rerun=python_call("compare", Yours("rows"), **manifest.config),
-        packages=(),
-        notes=manifest.notes,
-        figures=[
-            *paged("arms", "Each arm's mean, with its 95% interval.", levels),
-            *paged("contrasts", "Each treatment minus each control, with 95% intervals.", gaps),
-        ],
-        tables=[
-            Table("arms", "Each arm's mean, with its 95% interval.", arms),
-            Table(
-                "contrasts",
-                "Each treatment minus each control.",
-                judgement.contrasts.drop(columns=["claim", "split"]),
-            ),
-        ],
-    )
+    return [
+        *paged("arms", "Each arm's mean, with its 95% interval.", levels),
+        *paged("contrasts", caption, gaps),
+    ]
 
 
-def _method(judgement: Judgement, margin: float, *, lower: bool) -> str:
+def _forests(tests: pd.DataFrame, claims: dict[str, Claim]) -> Iterator[Intervals]:
+    """A line for each stratum, under the overall mean."""
+    ordered = tests.sort_values("stratum", key=lambda names: names != OVERALL, kind="stable")
+    for (_, arm, control), rows in ordered.groupby(["metric", "arm", "control"]):
+        for start in range(0, len(rows), _STRATA_A_PANEL):
+            own = rows.iloc[start : start + _STRATA_A_PANEL]
+            yield _gaps(f"{arm} against {control}", own.assign(label=own["stratum"]), claims)
+
+
+def _gaps(title: str, rows: pd.DataFrame, claims: dict[str, Claim]) -> Intervals:
+    claim = claims[rows["metric"].iloc[0]]
+    bar = -claim.margin if claim.direction == "below" else claim.margin
+    kind = _Band if claim.direction == "within" else Intervals
+    return kind(title, rows, f"{claim.metric}, minus the control's", (bar, "margin"))
+
+
+class _Band(Intervals):
+    """With the margin on both sides of zero."""
+
+    def draw(self, axes: "Axes") -> None:
+        assert self.threshold is not None
+        super().draw(axes)
+        axes.axvline(-self.threshold[0], color="black", linestyle="--", linewidth=0.8)
+
+
+def _across_strata(judgement: Judgement) -> Iterator[str]:
+    """One line on many strata, among which some are supported by chance."""
+    pairs = zip(judgement.claims, judgement.findings, strict=True)
+    found = [(claim, f.verdict) for claim, f in pairs if claim.detailed and not claim.overall]
+    strata = {claim.scope["stratum"] for claim, _ in found}
+    if len(strata) > 1:
+        strict = {id(each.claim): each.p_holm_strata for each in judgement.comparisons}
+        supported = [strict[id(claim)] for claim, verdict in found if verdict == "supported"]
+        has_overall = len(found) < len(judgement.claims)
+        yield (
+            f"Of {len(found):,} findings in {len(strata):,} strata, {len(supported):,} are "
+            f"supported, and {sum(p <= stats.TAIL for p in supported):,} remain so after Holm's "
+            "correction across strata."
+            f"{'' if has_overall else ' For one answer over all strata, add --overall.'}"
+        )
+
+
+def _method(judgement: Judgement) -> str:
     claims = judgement.claims
     rows = judgement.evidence[judgement.evidence["split"] == "test"]
 
     def named(kind: str, arms: Iterable[str]) -> list[str]:
         own = [f"'{arm}'" for arm in dict.fromkeys(arms)]
-        return [f"the {kind}{'s' * (len(own) > 1)} {listed(own)}"] if own else []
+        return [f"the {kind}{'s' if len(own) > 1 else ''} {listed(own)}"] if own else []
 
     (treatments,) = named("treatment", (claim.arm for claim in claims))
     controls = named("baseline", (arm for claim in claims for arm in claim.baselines))
     controls += named("null", (arm for claim in claims for arm in claim.nulls))
     positives = named("positive control", (arm for claim in claims for arm in claim.positives))
-    units = [counted(n, unit) for unit in ("seed", "item", "draw") if (n := rows[unit].nunique())]
-    strata = rows["stratum"].nunique()
+    units, strata = _units(rows), rows["stratum"].nunique()
     return (
         f"We compared {treatments} with {', and with '.join(controls)}, on the mean of "
         f"{listed(repr(claim.metric) for claim in claims)}"
-        f"{f', separately in each of {strata} strata' * (strata > 1)}"
+        f"{f', separately in each of {strata} strata' if strata > 1 else ''}"
         f"{''.join(f', beside {each}' for each in positives)}. The results made "
-        f"{counted(len(rows), 'row')}{f', over {listed(units)}' * bool(units)}. Differences were "
-        "paired wherever two arms shared their seeds or items. Each treatment was claimed to be "
-        f"{'lower' if lower else 'higher'} than each control by a margin of {margin:g}."
+        f"{counted(len(rows), 'row')}{f', over {listed(units)}' if units else ''}. Differences "
+        "were paired wherever two arms shared their seeds or items. Each treatment was claimed "
+        f"to be {_claimed(claims)}."
     )
+
+
+def _claimed(claims: Sequence[Claim]) -> str:
+    name, margin = claims[0].name, claims[0].margin
+    if name == "equivalent":
+        return f"within a margin of {margin:g} of each baseline"
+    sides = {claim.direction for claim in claims}
+    better, worse = ("higher", "lower") if sides == {"above"} else ("lower", "higher")
+    if len(sides) > 1:
+        better, worse = "better", "worse"
+    if name == "no-worse":
+        return f"no more than a margin of {-margin:g} {worse} than each baseline"
+    return f"{better} than each control by a margin of {margin:g}"
