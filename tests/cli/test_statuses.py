@@ -87,6 +87,17 @@ def test_a_bad_settings_file_is_bad_input(command, tmp_path, line):
     assert (status, said.count("\n")) == (2, 1) and not (tmp_path / "run").exists()
 
 
+def test_a_flag_in_the_settings_file_and_bytes_for_text_are_named(command, tmp_path):
+    (tmp_path / "bad.toml").write_text("model = 'a'")
+    words = ["steer", "--model", "m", "--task", "t", "--out", tmp_path / "run"]
+    for flags, message in (
+        (["--config", tmp_path / "bad.toml"], "Give it as --model"),
+        (["--system", "caf\udce9"], "--system is not valid UTF-8"),
+    ):
+        status, _, said = command(*words, *flags)
+        assert status == 2 and message in said
+
+
 def test_a_required_claim_that_was_not_tested_is_not_supported(tmp_path, capsys):
     with pytest.raises(typer.Exit) as caught:
         conclude(nnassay.compare(ROWS), tmp_path, ["transfers"])

@@ -36,7 +36,9 @@ class AssayCommand(TyperCommand):
         with _exit_status(), sharing_cores(), self._recording(ctx):
             # A shell leaves the ~ of --out=~/run, and one in quotes, as it is.
             for each in self.params:
-                if each.metavar != "TEXT" and each.name in ctx.params:
+                if each.metavar == "TEXT":
+                    _check_text(each.opts[0], ctx.params.get(each.name))
+                elif each.name in ctx.params:
                     ctx.params[each.name] = _at_home(ctx.params[each.name])
             return super().invoke(ctx)
 
@@ -76,6 +78,14 @@ def _words(parameter: Any, value: Any) -> Iterator[str]:
             yield from (parameter.opts[0], word)
         else:
             yield f"./{word}" if word.startswith("-") else word
+
+
+def _check_text(flag: str, value: Any) -> None:
+    try:
+        for each in value if isinstance(value, tuple | list) else [value]:
+            str(each).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"The text of {flag} is not valid UTF-8. Type it again.") from None
 
 
 def _at_home(value: Any) -> Any:

@@ -99,5 +99,7 @@ def _merged(config: Path | None, flags: dict[str, Any]) -> dict[str, Any]:
             stored = tomllib.loads(read_text(config))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"{config} is not valid TOML: {error}. Correct that line.") from None
+        for name in stored.keys() & {"out", "model", "task"}:
+            raise InputError(f"{config} cannot set {name}. Give it as --{name}.")
     given = {name: value for name, value in flags.items() if value not in (None, [], ())}
     return {name.replace("-", "_"): value for name, value in stored.items()} | given
