@@ -13,6 +13,7 @@ from pathlib import Path
 import planted_grafts
 import pytest
 import tiny
+import torch
 import typer.main
 
 import nnassay
@@ -167,9 +168,7 @@ def test_the_notebook_runs_and_gives_the_verdicts_that_it_shows(capsys):
 
 
 def test_the_image_example():
-    path = ROOT / "examples/graft_images.py"
-    assert len(path.read_text(encoding="utf-8").splitlines()) < 40
-    result = runpy.run_path(str(path))["result"]
+    result = short_example("graft_images")["result"]
     target = planted_grafts.levels(result)
     assert target["recipient"] == 0 and min(target["donor"], target["adapter-labels"]) > 0.8
     assert planted_grafts.verdict(result, "transfers") == "refuted"
@@ -181,3 +180,30 @@ def test_the_lora_example_trains_an_adapter_that_the_assay_can_test(request):
     options = {"adapter": "lora-demo/adapter", "template": "{input} {output}", "max_test": 50}
     result = nnassay.reliance("openai-community/gpt2", tasks, progress=False, **options)
     assert [each.verdict == "invalid" for each in result.findings] == [False] * 6
+
+
+def short_example(name):
+    path = ROOT / f"examples/{name}.py"
+    text = path.read_text(encoding="utf-8")
+    assert len(text.splitlines()) < 40 and "nnassay." in text and "from nnassay" not in text
+    return runpy.run_path(str(path))
+
+
+def test_the_pruning_example():
+    names = short_example("pruning")
+    assert names["result"].findings[0].verdict == "supported"
+    kept = torch.cat([mask.flatten() for mask in names["keep_top"](torch.abs).values()])
+    assert kept.float().mean() == pytest.approx(0.2, abs=0.001)
+
+
+def test_the_optimizer_example_searches_each_arm_in_each_seed():
+    result = short_example("optimizer")["result"]
+    searched = result.evidence.query("split == 'select'").groupby(["arm", "seed"])["lr"].nunique()
+    assert searched.tolist() == [5] * 10 and result.findings[0].verdict != "invalid"
+
+
+def test_the_heads_example_finds_nothing_in_a_model_that_cannot_copy():
+    stand_in("openai-community/gpt2", tiny.model("gpt2"), tiny.tokenizer())
+    result = short_example("attention_heads")["result"]
+    assert result.evidence.query("arm == 'random'")["draw"].nunique() == 19
+    assert result.findings[0].verdict in ("refuted", "inconclusive")

@@ -178,14 +178,13 @@ def _gain_and_harm(config: Mapping[str, Any], levels: pd.DataFrame) -> Iterator[
     levels = levels.dropna(subset="estimate")
     claimed = levels[~levels["stratum"].isin(config["keep"])]
     margins = config["margin"], config["retain_margin"]
-    limits = (-0.04, 1.04) if config["metric"] == "accuracy" else None
     for name in config["keep"]:
         for stratum, target in claimed.groupby("stratum", sort=False):
             kept = matching(levels, {"stratum": name})
             both = target.merge(kept, on=["arm", "role"], suffixes=("_target", "_control"))
             strata = (f"{name}:", "" if claimed["stratum"].nunique() == 1 else f"{stratum}:")
             if not both.empty:
-                yield Pareto("", both.assign(named=True), config["metric"], margins, limits, strata)
+                yield Pareto("", both.assign(named=True), config["metric"], margins, None, strata)
 
 
 def _method(manifest: Manifest, judgement: Judgement) -> str:
