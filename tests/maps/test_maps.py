@@ -70,3 +70,26 @@ def test_few_rows_in_half_precision_give_a_finite_map(kind, dtype):
     x, y = (torch.from_numpy(each * 100).to(dtype) for each in rows(8, 8, count=3))
     assert fit_map(kind, Paired(States(x), States(y)))(x).isfinite().all()
     assert fit_map(kind, Paired(States(x * 0), States(y)))(x).isfinite().all()
+
+
+def dense_weight(kind, x, y):
+    """Each map by its formula, on matrices of the full width."""
+    x, y = x - x.mean(0), y - y.mean(0)
+    xx, yy = (z.T @ z + 0.1 * (z**2).sum() / z.shape[1] * np.eye(z.shape[1]) for z in (x, y))
+    if kind == "ridge":
+        return linalg.solve(xx, x.T @ y)
+    left, right = (linalg.sqrtm(c).real if kind == "cca" else np.eye(len(c)) for c in (xx, yy))
+    u, s, vt = linalg.svd(linalg.inv(left) @ x.T @ y @ linalg.inv(right), full_matrices=False)
+    rank = min((s > 1e-6 * s[0]).sum(), len(s) // 2 if kind == "cca" else len(s))
+    scale = 1 if kind == "cca" else s.sum() / (x**2).sum()
+    return scale * linalg.inv(left) @ u[:, :rank] @ vt[:rank] @ right
+
+
+@pytest.mark.parametrize("kind", ["ridge", "procrustes", "cca"])
+@pytest.mark.parametrize("widths", [(40, 36), (40, 8), (8, 40), (20, 20)])
+def test_fewer_rows_than_the_width_give_the_dense_map(kind, widths):
+    x, y = rows(*widths, count=14)
+    x[3] = x[4]
+    order = torch.randperm(14, generator=torch.Generator().manual_seed(0))
+    found = fit_map(kind, paired(x, y, order)).weight
+    np.testing.assert_allclose(found, dense_weight(kind, x, y[order]), atol=1e-6)

@@ -19,6 +19,7 @@ from nnassay.data import Template, bank_prose, bank_tasks
 from nnassay.lm import LanguageModel, Source, Tokens, states_at
 from nnassay.maps import AffineMap, Paired, States, fit_map
 from nnassay.runs import Artifact, Output
+from nnassay.sites import float64_device
 
 Text = tuple[Tokens, list[int]]
 """Token ids, and the positions to take states at."""
@@ -112,6 +113,20 @@ def as_rows(states: Tensor) -> dict[str, NDArray[Any]]:
     return {f"rows {layer}": rows.numpy() for layer, rows in enumerate(states)}
 
 
-def layers_in(artifact: Artifact, rows: Any = slice(None), *, kept: int | None = None) -> Layers:
-    """Reads each layer when it is first needed, and holds the last `kept` of them."""
-    return lru_cache(kept)(lambda layer: States(torch.from_numpy(artifact[f"rows {layer}"][rows])))
+def layers_in(
+    artifact: Artifact,
+    rows: Any = slice(None),
+    *,
+    kept: int | None = None,
+    device: torch.device | str = "cpu",
+) -> Layers:
+    """Reads each layer when it is first needed, and holds the last `kept` of them.
+
+    Args:
+        device: The model's, on which maps are then solved.
+    """
+
+    def states(layer: int) -> States:
+        return States(torch.from_numpy(artifact[f"rows {layer}"][rows]), float64_device(device))
+
+    return lru_cache(kept)(states)

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from nnassay.maps._moments import Moments
+from nnassay.maps._moments import NEGLIGIBLE, Moments, eigh, product
+
+Linear = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class AffineMap:
     which for some kinds costs far less than forming the matrix.
     """
 
-    linear: Callable[[Tensor], Tensor]
+    linear: Linear
     source_mean: Tensor
     target_mean: Tensor
 
@@ -35,11 +38,8 @@ def ridge(paired: Moments, shrinkage: float = 0.1) -> AffineMap:
 
     λ is `shrinkage` times the source's mean variance, so the states' scale does not matter.
     """
-    return AffineMap(
-        lambda vectors: paired.carry(paired.source.scale(vectors, -1, shrinkage)),
-        paired.source.mean,
-        paired.target.mean,
-    )
+    linear = partial(paired.regress, shrinkage=shrinkage)
+    return AffineMap(linear, paired.source.mean, paired.target.mean)
 
 
 def procrustes(paired: Moments) -> AffineMap:
@@ -47,11 +47,10 @@ def procrustes(paired: Moments) -> AffineMap:
 
     `s = tr(S) / tr(Cxx)` is the least-squares scale of a rotation.
     """
-    rotation, values = polar(paired.cross)
-    scale = values.sum() / paired.source.spectrum[0].sum().clamp(min=1e-30)
-    return AffineMap(
-        lambda vectors: scale * (vectors @ rotation), paired.source.mean, paired.target.mean
-    )
+    source = paired.source
+    rotate, values = polar(paired.cross, source.device)
+    scale = values.sum() / (source.variance * len(source.mean)).clamp(min=1e-30)
+    return _between_eigenvectors(paired, lambda vectors: scale * rotate(vectors))
 
 
 def cca(paired: Moments, shrinkage: float = 0.1, share: float = 0.5) -> AffineMap:
@@ -64,13 +63,10 @@ def cca(paired: Moments, shrinkage: float = 0.1, share: float = 0.5) -> AffineMa
         share: How many of the canonical directions to keep, as a share of the smaller width.
     """
     source, target = paired.source, paired.target
-    whitened = source.scale(target.scale(paired.cross, -0.5, shrinkage).T, -0.5, shrinkage).T
-    rotation, _ = polar(whitened, rank=max(1, round(share * min(whitened.shape))))
-
-    def linear(vectors: Tensor) -> Tensor:
-        return target.scale(source.scale(vectors, -0.5, shrinkage) @ rotation, 0.5, shrinkage)
-
-    return AffineMap(linear, source.mean, target.mean)
+    whiten, colour = source.scales(-0.5, shrinkage), target.scales(0.5, shrinkage)
+    rank = max(1, round(share * min(len(source.mean), len(target.mean))))
+    rotate, _ = polar(whiten[:, None] * paired.cross / colour, source.device, rank)
+    return _between_eigenvectors(paired, lambda vectors: rotate(vectors * whiten) * colour)
 
 
 def identity(paired: Moments) -> AffineMap:
@@ -94,17 +90,29 @@ def fit_map(kind: str, paired: Moments) -> AffineMap:
     return KINDS[kind](paired)
 
 
-def polar(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Tensor]:
-    """`U Vᵀ` over the largest singular values, and those values. Null directions are left out.
+def polar(matrix: Tensor, device: torch.device, rank: int | None = None) -> tuple[Linear, Tensor]:
+    """What multiplies vectors by `U Vᵀ` over the largest singular values, and those values.
 
-    It goes through the smaller Gram matrix, which takes about half the time of an SVD.
+    Null directions are left out. It goes through the smaller Gram matrix, which takes about half
+    the time of an SVD.
     """
-    if matrix.shape[0] < matrix.shape[1]:
-        turned, values = polar(matrix.T, rank)
-        return turned.T, values
-    squares, right = torch.linalg.eigh(matrix.T @ matrix)
-    kept = squares > squares[-1].clamp(min=0) * 1e-12
+    tall = matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T
+    squares, basis = eigh(product(tall.T, tall, device), device)
+    kept = squares > squares[-1:].sum() * NEGLIGIBLE
     if rank is not None:
         kept[:-rank] = False
-    values, right = squares[kept].sqrt(), right[:, kept]
-    return (matrix @ right / values) @ right.T, values
+    values, basis = squares[kept].sqrt(), basis[:, kept]
+
+    def whiten(vectors: Tensor) -> Tensor:
+        return (vectors @ basis / values) @ basis.T
+
+    if tall is matrix:
+        return lambda vectors: whiten(vectors @ matrix), values
+    return lambda vectors: whiten(vectors) @ matrix, values
+
+
+def _between_eigenvectors(paired: Moments, linear: Linear) -> AffineMap:
+    """The map that does this to coordinates along the two sides' eigenvectors."""
+    source, target = paired.source, paired.target
+    into, out_of = source.spectrum[1], target.spectrum[1]
+    return AffineMap(lambda vectors: linear(vectors @ into) @ out_of.T, source.mean, target.mean)

@@ -8,27 +8,39 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+NEGLIGIBLE = 1e-12
+"""An eigenvalue below this share of the largest counts as zero."""
+
+_TINY = 1e-30
+
 
 class Spread(ABC):
-    """One side's mean and covariance, in float64."""
+    """One side's mean and covariance, in float64 on the CPU.
+
+    Attributes:
+        device: Where its decompositions are computed.
+    """
 
     mean: Tensor
+    device: torch.device = torch.device("cpu")
 
     @property
     @abstractmethod
     def covariance(self) -> Tensor: ...
 
+    @property
+    @abstractmethod
+    def variance(self) -> Tensor:
+        """The covariance's mean eigenvalue."""
+
     @cached_property
     def spectrum(self) -> tuple[Tensor, Tensor]:
-        """The covariance's eigenvalues, and its eigenvectors as columns."""
-        values, vectors = torch.linalg.eigh(self.covariance)
-        return values.clamp(min=0), vectors
+        """The covariance's eigenvalues, and its eigenvectors as columns. Zeros may be left out."""
+        return eigh(self.covariance, self.device)
 
-    def scale(self, vectors: Tensor, power: float, shrinkage: float) -> Tensor:
-        """`vectors @ (C + λI)^power`, where λ is `shrinkage` times the mean eigenvalue."""
-        values, basis = self.spectrum
-        padded = (values + shrinkage * values.mean()).clamp(min=1e-30)
-        return (vectors @ basis * padded**power) @ basis.T
+    def scales(self, power: float, shrinkage: float) -> Tensor:
+        """The eigenvalues of `(C + λI)^power`, where λ is `shrinkage` times the variance."""
+        return (self.spectrum[0] + shrinkage * self.variance).clamp(min=_TINY) ** power
 
 
 class Moments(Protocol):
@@ -42,22 +54,71 @@ class Moments(Protocol):
 
     @property
     def cross(self) -> Tensor:
-        """The cross-covariance, as [source width, target width]."""
+        """The cross-covariance, from the source's eigenvectors to the target's."""
 
-    def carry(self, vectors: Tensor) -> Tensor:
-        """`vectors @ cross`."""
+    def regress(self, vectors: Tensor, shrinkage: float) -> Tensor:
+        """`vectors (Cxx + λI)⁻¹ Cxy`, where λ is `shrinkage` times the source's variance."""
 
 
 class States(Spread):
-    """One layer's rows."""
+    """One layer's rows. If they are fewer than the width, it solves in the space of the rows."""
 
-    def __init__(self, rows: Tensor) -> None:
+    def __init__(self, rows: Tensor, device: torch.device | str = "cpu") -> None:
         self.mean = rows.mean(dim=0, dtype=torch.float64)
         self.centred = rows.double() - self.mean
+        self.device = torch.device(device)
+        self._is_wide = rows.shape[1] > len(rows)
+        self._factors: dict[float, Tensor] = {}
 
     @property
     def covariance(self) -> Tensor:
-        return self.centred.T @ self.centred / len(self.centred)
+        return product(self.centred.T, self.centred, self.device) / len(self.centred)
+
+    @cached_property
+    def variance(self) -> Tensor:
+        return self.centred.square().mean()
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        values, vectors = self._eigenpairs
+        if self._is_wide:
+            unit = vectors / (values * len(self.centred)).sqrt()
+            return values, product(self.centred.T, unit, self.device)
+        return values, vectors
+
+    @cached_property
+    def coordinates(self) -> Tensor:
+        """The rows, along the covariance's eigenvectors."""
+        values, vectors = self._eigenpairs
+        if self._is_wide:
+            return vectors * (values * len(self.centred)).sqrt()
+        return product(self.centred, vectors, self.device)
+
+    def ridge_weights(self, vectors: Tensor, shrinkage: float) -> Tensor:
+        """`vectors (C + λI)⁻¹ Xᵀ`: each row's share in a ridge regression's prediction."""
+        if shrinkage not in self._factors:
+            padded = self._gram.to(self.device, copy=True)
+            padded.diagonal().add_(max(shrinkage * self.variance.item(), _TINY))
+            self._factors[shrinkage] = torch.linalg.cholesky(padded).cpu()
+        factor, flat = self._factors[shrinkage], vectors.reshape(-1, len(self.mean)).T
+        if self._is_wide:
+            weights = torch.cholesky_solve(self.centred @ flat, factor)
+        else:
+            weights = self.centred @ torch.cholesky_solve(flat, factor)
+        return weights.T.reshape(*vectors.shape[:-1], -1)
+
+    @cached_property
+    def _eigenpairs(self) -> tuple[Tensor, Tensor]:
+        values, vectors = eigh(self._gram, self.device)
+        kept = values > NEGLIGIBLE * values[-1]
+        return values[kept], vectors[:, kept]
+
+    @cached_property
+    def _gram(self) -> Tensor:
+        """The smaller of `XᵀX / n` and `XXᵀ / n`, which have the same nonzero eigenvalues."""
+        if not self._is_wide:
+            return self.covariance
+        return product(self.centred, self.centred.T, self.device) / len(self.centred)
 
 
 @dataclass(frozen=True)
@@ -74,13 +135,12 @@ class Paired:
 
     @cached_property
     def cross(self) -> Tensor:
-        """The cross-covariance, as [source width, target width]."""
-        target = self.target.centred if self.order is None else self.target.centred[self.order]
-        return self.source.centred.T @ target / len(target)
+        target = self.target.coordinates
+        target = target if self.order is None else target[self.order]
+        return product(self.source.coordinates.T, target, self.source.device) / len(target)
 
-    def carry(self, vectors: Tensor) -> Tensor:
-        """`vectors @ cross`, without forming `cross`."""
-        weights = vectors @ self.source.centred.T
+    def regress(self, vectors: Tensor, shrinkage: float) -> Tensor:
+        weights = self.source.ridge_weights(vectors, shrinkage)
         if self.order is not None:
             weights = weights[..., self.order.argsort()]
         return weights @ self.target.centred / len(self.target.centred)
@@ -96,7 +156,8 @@ class Streamed:
 
     def __init__(self, source_width: int, target_width: int) -> None:
         self.count = 0
-        self._source, self._target = slice(source_width), slice(source_width, None)
+        self._columns = slice(source_width), slice(source_width, None)
+        self._sides: dict[int, Spread] = {}
         self._mean = torch.zeros(source_width + target_width, dtype=torch.float64)
         self._scatter = torch.outer(self._mean, self._mean)
 
@@ -115,23 +176,33 @@ class Streamed:
 
     @property
     def source(self) -> Spread:
-        return self._side(self._source)
+        return self._side(0)
 
     @property
     def target(self) -> Spread:
-        return self._side(self._target)
+        return self._side(1)
 
     @property
     def cross(self) -> Tensor:
-        return self._scatter[self._source, self._target] / self.count
+        return self.source.spectrum[1].T @ self._cross_covariance @ self.target.spectrum[1]
 
-    def carry(self, vectors: Tensor) -> Tensor:
-        return vectors @ self.cross
+    def regress(self, vectors: Tensor, shrinkage: float) -> Tensor:
+        basis, scales = self.source.spectrum[1], self.source.scales(-1, shrinkage)
+        return (vectors @ basis * scales) @ basis.T @ self._cross_covariance
 
-    def _side(self, columns: slice) -> Spread:
-        return _Side(self._mean[columns], self._scatter[columns, columns] / self.count)
+    @property
+    def _cross_covariance(self) -> Tensor:
+        return self._scatter[self._columns] / self.count
+
+    def _side(self, which: int) -> Spread:
+        """The same object until more rows come, since eigenvectors are not unique."""
+        if which not in self._sides:
+            own = self._columns[which]
+            self._sides[which] = _Side(self._mean[own], self._scatter[own, own] / self.count)
+        return self._sides[which]
 
     def _shift(self, count: int, mean: Tensor) -> None:
+        self._sides = {}
         if count:
             gap, total = mean - self._mean, self.count + count
             self._scatter.addr_(gap, gap, alpha=self.count * count / total)
@@ -146,3 +217,17 @@ class _Side(Spread):
     @property
     def covariance(self) -> Tensor:
         return self._covariance
+
+    @property
+    def variance(self) -> Tensor:
+        return self._covariance.diagonal().mean()
+
+
+def product(left: Tensor, right: Tensor, device: torch.device) -> Tensor:
+    """Computed on the device and held on the CPU, so that the model keeps the device's memory."""
+    return (left.to(device) @ right.to(device)).cpu()
+
+
+def eigh(gram: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(gram.to(device))
+    return values.clamp(min=0).cpu(), vectors.cpu()

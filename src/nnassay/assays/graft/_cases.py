@@ -256,13 +256,12 @@ class Graft(Case):
             donor, recipient = needs["donor"], needs["recipient"]
             vectors = TaskVector.stored(donor), TaskVector.stored(donor, "unrelated ")
             # Every arm goes through all the donor's layers, and only a few of the recipient's.
+            layers = partial(layers_in, device=self.recipient.holder.language.device)
             bank = LayerMaps(
-                layers_in(needs["donor bank"], self.bank_rows(self.donor, self.recipient)),
-                layers_in(
-                    needs["recipient bank"], self.bank_rows(self.recipient, self.donor), kept=4
-                ),
+                layers(needs["donor bank"], self.bank_rows(self.donor, self.recipient)),
+                layers(needs["recipient bank"], self.bank_rows(self.recipient, self.donor), kept=4),
             )
-            task_rows = LayerMaps(layers_in(donor), layers_in(recipient, kept=4))
+            task_rows = LayerMaps(layers(donor), layers(recipient, kept=4))
             mapped = (MappedVectors(maps, *vectors) for maps in (bank, task_rows))
             return Fitted(next(mapped), next(mapped), TaskVector.stored(recipient))
 

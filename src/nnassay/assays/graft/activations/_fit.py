@@ -96,7 +96,7 @@ def _fitted(applicable: Applicable, moments: dict[str, Streamed]) -> dict[str, T
         f"{arms.STEERING.name}/vector": gap @ weight,
         f"{arms.SUBSPACE.name}/directions": torch.linalg.eigh(excess)[1].flip(1).T,
         **{f"{name}/mean": side.mean for name, side in sides.items()},
-        **{f"{name}/spread": side.covariance.diag().mean().sqrt() for name, side in sides.items()},
+        **{f"{name}/spread": side.variance.sqrt() for name, side in sides.items()},
     }
 
 
