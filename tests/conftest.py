@@ -6,6 +6,7 @@ from hypothesis import settings
 
 # Only `HF_HUB_OFFLINE=0 pytest -m download` may reach the hub. Subprocesses inherit this.
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ["NNASSAY_CACHE_GB"] = "0"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -32,7 +32,9 @@ def plain_score(model, row):
 def embedding_difference(trial):
     table = trial.model.get_input_embeddings().weight
     means = [
-        table[trial.tokenizer(" ".join(getattr(i, side).response for i in trial.fit)).input_ids].mean(0)
+        table[
+            trial.tokenizer(" ".join(getattr(i, side).response for i in trial.fit)).input_ids
+        ].mean(0)
         for side in ("positive", "negative")
     ]
     return {"vector": means[0] - means[1]}

@@ -11,7 +11,7 @@ from nnassay.cli._options import Workers
 # In the order of the help. Each is the function of its name in the file of its name.
 _COMMANDS = (
     *("graft", "steer", "reliance", "audit", "forecast", "gradients", "match"),
-    *("compare", "plan", "calibration", "study", "report"),
+    *("compare", "plan", "calibration", "study", "report", "cache"),
 )
 
 app = typer.Typer(

@@ -6,6 +6,7 @@ Maps between the models are fitted on those rows, so that they know nothing of t
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nnassay._errors import InputError
-from nnassay._seeds import derive_seed
+from nnassay._seeds import derive_seed, digest
 from nnassay.data import Template, bank_prose, bank_tasks
 from nnassay.lm import LanguageModel, Source, Tokens, states_at
 from nnassay.maps import AffineMap, Paired, States, fit_map
-from nnassay.runs import Artifact, Output
+from nnassay.runs import Artifact, Output, cache
 from nnassay.sites import float64_device
 
 Text = tuple[Tokens, list[int]]
@@ -54,6 +55,7 @@ class Bank:
     """
 
     def __init__(self, source: Source, texts: BankTexts) -> None:
+        self._source = source
         self._texts: list[Text] = []
         self._tasks: list[str | None] = []
         fits = []
@@ -66,8 +68,20 @@ class Bank:
         self.fits = np.array(fits)
 
     def states(self, model: LanguageModel) -> Output:
-        """A job's output, which `layers_in` reads."""
-        return Output(arrays=as_rows(finite_states(model, self._texts)))
+        """A job's output, which `layers_in` reads. A named model's comes from the cache.
+
+        A model in memory may have hooks or attributes that no hash covers, so it is always run.
+        """
+
+        def run() -> Output:
+            return Output(arrays=as_rows(finite_states(model, self._texts)))
+
+        source = self._source
+        if source.given is not None or not cache.limit():
+            return run()
+        software = [version(name) for name in ("nnassay", "torch", "transformers")]
+        place = source.dtype, model.device.type, torch.is_autocast_enabled(model.device.type)
+        return cache.cached(digest(source.hashes(model), self._texts, software, place), run)
 
     def rows_shared_with(self, other: "Bank", without: Collection[str] = ()) -> NDArray[np.bool_]:
         """Which of this model's rows the other model has too, less those of the tasks named."""
