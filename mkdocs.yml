@@ -19,6 +19,7 @@ extra_css: [manual.css]
 nav:
   - Start: index.md
   - Assays:
+      - Your own experiment: experiment.md
       - Graft a task vector: graft.md
       - Graft activations: graft-activations.md
       - Audit: audit.md

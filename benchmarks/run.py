@@ -14,6 +14,7 @@ import sys
 from importlib import import_module
 
 BENCHMARKS = (
+    "experiment",
     "busy",
     "sweep",
     "peers",
