@@ -54,7 +54,7 @@ class _Replays:
     """The records of each batch, as far as room allows, and whether replaying them is exact."""
 
     of_batch: dict[tuple[int, bytes], Replay] = field(default_factory=dict)
-    exact: dict[tuple[Sites, bool], bool] = field(default_factory=dict)
+    exact: dict[Sites | str, bool] = field(default_factory=dict)
     size: int = 0
 
 
@@ -154,10 +154,7 @@ class ModuleCase(Case):
                 replay = self._replay(batch, groups, len(edited))
             for trial, edits in edited.items():
                 with _noted(trial):
-                    exact = replay and edits and self._replays_exactly(replay, trial, edits, batch)
-                    parts[trial].append(
-                        self._edited(trial, edits, batch, replay if exact else None)
-                    )
+                    parts[trial].append(self._replayed(trial, edits, batch, replay))
         return [Scores.joined(own) for own in parts.values()]
 
     def as_it_is(self, trial: Trial, model: Any, items: Items) -> Scores:
@@ -271,22 +268,30 @@ class ModuleCase(Case):
         assert self.holder
         return self.holder.kept(("replays", id(self.function), self.seed), _Replays)
 
-    def _replays_exactly(self, replay: Replay, trial: Trial, edits: Edits, batch: Items) -> bool:
-        """The preflight, once for each group of sites. A draw's metric may sample other inputs."""
-        exact = self._replays.exact
-        if (key := (_sites(edits), trial.draw is None)) not in exact:
+    def _replayed(self, trial: Trial, edits: Edits, batch: Items, replay: Replay | None) -> Scores:
+        """With a preflight for each new group of sites, and for the first draw.
 
-            def outputs(replay: Replay | None) -> list[Tensor]:
-                with watched(self.model) as sketches:
-                    scores = self._edited(trial, edits, batch, replay)
-                return [*sketches, torch.tensor(scores.values)]
+        A draw has seeds of its own, so a metric that samples may give the model other inputs.
+        """
+        if replay is None or not edits or not all((exact := self._replays.exact).values()):
+            return self._edited(trial, edits, batch, None)
+        due = {_sites(edits), "undrawn" if trial.draw is None else "drawn"} - exact.keys()
+        if not due:
+            return self._edited(trial, edits, batch, replay)
 
-            whole = outputs(None)
-            try:
-                exact[key] = not differ(whole, outputs(replay))
-            except Exception:  # a model that cannot be replayed may fail in any way
-                exact[key] = False
-        return all(exact.values())
+        def outputs(replay: Replay | None) -> tuple[Scores, list[Tensor]]:
+            with watched(self.model) as sketches:
+                scores = self._edited(trial, edits, batch, replay)
+            return scores, [*sketches, torch.tensor(scores.values)]
+
+        whole, expected = outputs(None)
+        try:
+            scores, found = outputs(replay)
+            same = not differ(expected, found)
+        except Exception:  # a model that cannot be replayed may fail in any way
+            same = False
+        exact.update(dict.fromkeys(due, same))
+        return scores if same else whole
 
     def _check_weights(self, trial: Trial) -> None:
         if self._restore_weights():

@@ -17,6 +17,7 @@ from torch import Tensor
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed, digest
 from nnassay.data import Template, bank_prose, bank_tasks
+from nnassay.experiments.language import LanguageHolder
 from nnassay.lm import LanguageModel, Source, Tokens, states_at
 from nnassay.maps import AffineMap, Paired, States, fit_map
 from nnassay.runs import Artifact, Output, cache
@@ -55,7 +56,6 @@ class Bank:
     """
 
     def __init__(self, source: Source, texts: BankTexts) -> None:
-        self._source = source
         self._texts: list[Text] = []
         self._tasks: list[str | None] = []
         fits = []
@@ -67,21 +67,21 @@ class Bank:
             self._tasks += [task] * len(ends)
         self.fits = np.array(fits)
 
-    def states(self, model: LanguageModel) -> Output:
+    def states(self, holder: LanguageHolder) -> Output:
         """A job's output, which `layers_in` reads. A named model's comes from the cache.
 
         A model in memory may have hooks or attributes that no hash covers, so it is always run.
         """
 
         def run() -> Output:
-            return Output(arrays=as_rows(finite_states(model, self._texts)))
+            return Output(arrays=as_rows(finite_states(holder.language, self._texts)))
 
-        source = self._source
-        if source.given is not None or not cache.limit():
+        if holder.source.given is not None:
             return run()
         software = [version(name) for name in ("nnassay", "torch", "transformers")]
-        place = source.dtype, model.device.type, torch.is_autocast_enabled(model.device.type)
-        return cache.cached(digest(source.hashes(model), self._texts, software, place), run)
+        kind = holder.language.device.type
+        arithmetic = holder.dtype, kind, torch.is_autocast_enabled(kind)
+        return cache.cached(digest(holder.hashes(), self._texts, software, arithmetic), run)
 
     def rows_shared_with(self, other: "Bank", without: Collection[str] = ()) -> NDArray[np.bool_]:
         """Which of this model's rows the other model has too, less those of the tasks named."""

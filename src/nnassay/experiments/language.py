@@ -36,6 +36,7 @@ class LanguageHolder(Holder):
     def __init__(self, role: str, source: Source, memory: int = _BATCH_BYTES) -> None:
         super().__init__(role, source.given)
         self.source, self._memory = source, memory
+        self._hashes: dict[str, str] = {}
 
     @classmethod
     def named(
@@ -69,7 +70,10 @@ class LanguageHolder(Holder):
         return self.source.dtype
 
     def hashes(self) -> dict[str, str]:
-        return self.source.hashes(self.language)
+        if self.source.given is not None:
+            return self.source.hashes(self.language)
+        self._hashes = self._hashes or self.source.hashes(self.language)
+        return self._hashes
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -73,7 +73,7 @@ class ModelOnTask(Case):
         return [replace(s, texts={"expected": expected, "said": s.texts["said"]}) for s in replies]
 
     def bank_states(self, job: Job, needs: Needs) -> Output:
-        return self.bank.states(self.holder.language)
+        return self.bank.states(self.holder)
 
     def task_vectors(self, job: Job, needs: Needs) -> Output:
         """The mean last state of few-shot prompts, and its contrast with the zero-shot mean.

@@ -76,12 +76,12 @@ class Donor:
 
     def fit(self, case: SteeredModel, job: Job, needs: Needs) -> Output:
         """The donor's vectors, and its states on the bank."""
-        output = self._bank.states(case.holder.language)
+        output = self._bank.states(case.holder)
         output.arrays |= {name: each.numpy() for name, each in _fitted(case)[0].items()}
         return output
 
     def our_states(self, case: SteeredModel, job: Job, needs: Needs) -> Output:
-        return self._our_bank.states(case.holder.language)
+        return self._our_bank.states(case.holder)
 
     def carried(self, case: SteeredModel, needs: Needs, arms: Iterable[str]) -> dict[str, Tensor]:
         """The donor's vectors of these arms after the map, and its true one after shuffled maps."""
