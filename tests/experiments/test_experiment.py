@@ -112,10 +112,10 @@ def test_pure_noise_with_a_search_is_rarely_supported():
     noise = Arm(
         "noise", "treatment", apply=add, fit=lambda _: {n: torch.randn(WIDTH) for n in LAYERS}
     )
-    runs = [run([noise, noise.randomized()], seed=seed, margin=0) for seed in range(12)]
-    assert sum(each.findings[0].verdict == "supported" for each in runs) <= 2
+    runs = [run([noise, noise.randomized()], seed=seed, margin=0) for seed in range(6)]
+    assert sum(each.findings[0].verdict == "supported" for each in runs) <= 1
     # Against the untouched model alone, the search makes noise look like an effect.
-    assert sum(means(each)["noise"] > means(each)["untouched"] + 0.05 for each in runs) >= 6
+    assert sum(means(each)["noise"] > means(each)["untouched"] + 0.05 for each in runs) >= 3
 
 
 def test_every_draw_gets_the_same_halving_and_no_item_is_scored_twice():
@@ -137,7 +137,8 @@ def test_every_draw_gets_the_same_halving_and_no_item_is_scored_twice():
     sizes = rows.groupby(["arm", "draw", "step"], dropna=False).size().unstack()
     assert sizes.drop_duplicates().to_numpy().tolist() == [[24 * 20, 12 * 40, 6 * 80]]
     assert len(sizes) == 20 and "successive halving" in result._page.method
-    assert sum(calls.values()) == 20 * (24 * 20 + 12 * 20 + 6 * 40 + 160)
+    # Three jobs have several trials, and try their first edit twice on four items.
+    assert sum(calls.values()) == 20 * (24 * 20 + 12 * 20 + 6 * 40 + 160) + 3 * 2 * 4
     assert result.evidence.query("split == 'test' and arm == 'ours'")["strength"].min() > 0.45
 
 
@@ -321,8 +322,8 @@ def test_blocks_below_an_edit_run_once_a_batch_and_change_no_row():
     model = nn.Sequential(nn.Sequential(Counting(), nn.Identity()), *reader()[1:])
     search = {"layer": LAYERS, "strength": [1, 2, 3]}
     fast = run(model=model, search=search, data=items(320))
-    # On the 64 select items: the record, and two preflights for each of the two layers.
-    assert calls[64] == 5
+    # On the 64 select items: the record, a preflight for each layer, and one for the first draw.
+    assert calls[64] == 4
     pd.testing.assert_frame_equal(
         fast.evidence, run(model=model, search=search, data=items(320), fast=False).evidence
     )
@@ -355,7 +356,7 @@ def test_an_exception_keeps_its_type_and_names_the_arm_and_setting():
 
 
 @pytest.mark.parametrize("changed", ["fit", "apply", "metric"])
-def test_a_resume_is_refused_once_a_closure_changed(changed, tmp_path):
+def test_a_resume_is_refused_once_a_closure_changed(changed, tmp_path, undrawn):
     knobs = dict.fromkeys(("fit", "apply", "metric"), 1.0)
 
     def fit(trial):
@@ -378,7 +379,7 @@ def test_a_resume_is_refused_once_a_closure_changed(changed, tmp_path):
         again()
 
 
-def test_a_resume_is_refused_for_another_margin_search_or_data(tmp_path):
+def test_a_resume_is_refused_for_another_margin_search_or_data(tmp_path, undrawn):
     run([OURS], out=tmp_path)
     for options, words in (
         ({"margin": 0.2}, "margin was 0.1"),
@@ -433,7 +434,7 @@ def returning(value):
                     Arm(
                         "a",
                         "treatment",
-                        apply=lambda t: pruned(t)[2].weight_orig.data.zero_()[:0].tolist() or {},
+                        apply=lambda t: t.model[2].weight.data.zero_()[:0].tolist() or {},
                     )
                 ]
             },

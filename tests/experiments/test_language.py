@@ -109,3 +109,16 @@ def test_an_idle_edit_is_invalid_and_a_long_item_is_refused():
     assert run(model, [idle]).findings[0].verdict == "invalid"
     with pytest.raises(InputError, match="64"):
         run(model, [idle], [*CONTRASTS, {"prompt": "so " * 99, "chosen": "a", "rejected": "b"}])
+
+
+def test_an_arm_may_change_the_prompt_and_an_edits_error_names_its_arm():
+    model = tiny.model("llama")
+    result = run((model, WORDS), [Arm("polite", "treatment", apply=lambda _: "So. {input}")])
+    rows, values = scores(result, "polite")
+    tested = [c for c in CONTRASTS if any(c["prompt"] in name for name in rows["item"])]
+    with torch.no_grad():
+        expected = [plain_score(model, c | {"prompt": "So. " + c["prompt"]}) for c in tested]
+    assert sorted(values) == pytest.approx(sorted(expected), abs=1e-3)
+    with pytest.raises(ZeroDivisionError) as caught:
+        run((model, WORDS), [Arm("bad", "treatment", apply=lambda _: {BLOCKS[0]: lambda h: 1 / 0})])
+    assert caught.value.__notes__ == ["In the arm 'bad'."]

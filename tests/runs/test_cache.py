@@ -3,8 +3,9 @@ import os
 import numpy as np
 import pytest
 
-import nnassay
-from nnassay.runs import Checkpoint, Output, cache
+from nnassay.experiments.bank import Bank, bank_texts
+from nnassay.experiments.language import LanguageHolder
+from nnassay.runs import Output, cache
 
 
 @pytest.fixture(autouse=True)
@@ -45,15 +46,21 @@ def test_a_limit_that_is_no_size_is_refused(monkeypatch, command):
     assert status == 2 and "NNASSAY_CACHE_GB" in said
 
 
-def test_a_graft_reads_the_bank_of_a_named_model_once(toy, toy_files, monkeypatch):
+def test_only_a_named_models_bank_is_cached(toy, toy_files, monkeypatch):
     monkeypatch.setenv("NNASSAY_CACHE_GB", "1")
-    saves, save = [], Checkpoint.save
-    monkeypatch.setattr(Checkpoint, "save", lambda *given: saves.append(save(*given)))
-    small = {"donor_layers": 1, "recipient_layers": 1, "strengths": 1, "maps": "ridge"}
-    small |= {"shots": 3, "max_select": 5, "max_test": 10, "progress": False}
-    cold, warm = (
-        nnassay.graft(toy, toy_files / "recipient", toy_files / "past.csv", **small) for _ in "ab"
-    )
+    texts = bank_texts(" {input} -> {output}\n", 0)[:2]
+
+    def states(given, texts=texts):
+        """The rows of the first layer, and whether the model ran."""
+        holder, passes = LanguageHolder.named(given, "model", None, None), []
+        with (
+            holder.running(),
+            holder.language.blocks[0].register_forward_hook(lambda *_: passes.append(1)),
+        ):
+            return Bank(holder.source, texts).states(holder).arrays["rows 0"], bool(passes)
+
     # A model in memory may have hooks or attributes that no hash covers.
-    assert (len(saves), len(cache.entries())) == (1, 1)
-    assert cold.evidence.equals(warm.evidence)
+    given = [toy_files / "donor", toy_files / "donor", toy_files / "recipient", toy, toy]
+    (cold, warm, *_), ran = zip(*map(states, given), strict=True)
+    assert ran == (True, False, True, True, True) and (cold == warm).all()
+    assert states(toy_files / "donor", texts[:1])[1]

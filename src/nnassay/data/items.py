@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ LABEL_KEYS = ("labels", "label")
 _FORMS = "Give (inputs, labels) as tensors or arrays, a list, a Dataset, or a DataLoader"
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _HASHED_AT_ONCE = 256
+_NUMBERING = ("id", "idx")
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class Items:
         return content.hexdigest()
 
     def fingerprints(self) -> Iterator[bytes]:
-        """A hash of each item's inputs alone, whatever its container and its dtype."""
+        """A hash of each item's inputs alone, whatever its container, dtype, padding and number."""
         for i in range(len(self)):
             held = self[i : i + 1]._take(self.source)
             if isinstance(held, pd.DataFrame):
@@ -128,9 +130,10 @@ class Items:
                 held = held[0]
             inputs = inputs_and_labels(held)[0]
             if isinstance(inputs, dict):
-                inputs = {
-                    key: inputs[key] for key in sorted(inputs, key=str) if key not in self.tags
-                }
+                keys = [key for key in sorted(inputs, key=str) if key not in self.tags]
+                keys = [key for key in keys if key not in _NUMBERING] or keys
+                mask = inputs.get("attention_mask")
+                inputs = {key: _unpadded(inputs[key], mask) for key in keys}
             content = hashlib.blake2b(digest_size=16)
             _feed(content.update, inputs, by_value=True)
             yield content.digest()
@@ -260,6 +263,15 @@ def _tensors(part: Any, name: str) -> Any:
     if not array.ndim or array.dtype.kind not in "biuf":
         raise InputError(f"The {name} items hold something that is no array of numbers. {_FORMS}.")
     return torch.from_numpy(array)
+
+
+def _unpadded(part: Any, mask: Any) -> Any:
+    if mask is None or not isinstance(part, Tensor | np.ndarray | list):
+        return part
+    real = torch.as_tensor(mask).bool()
+    with suppress(TypeError, ValueError, IndexError):
+        return torch.as_tensor(part)[real]
+    return part
 
 
 def _moved(held: Any, device: Any) -> Any:

@@ -85,8 +85,8 @@ class Arm:
     def randomized(self, name: str | None = None, *, draws: int = MIN_DRAWS) -> "Arm":
         """The null whose fitted tensors are random, with the same norms.
 
-        Each vector along a floating-point tensor's last axis gets a random direction. A tensor of
-        integers or truth values, such as a mask, has its entries permuted.
+        Each vector along a floating-point tensor's last axis gets a random direction. A mask, which
+        holds only zeros and ones, or a tensor of integers has its entries permuted.
         """
         about = f"random tensors with the norms of those of '{self.name}'"
         return self._null("randomized", name, about, draws)

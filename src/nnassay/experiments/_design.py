@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from numbers import Integral, Real
 from typing import Any, Self
@@ -77,9 +77,12 @@ class Design:
     types: Mapping[str, type]
 
     @classmethod
-    def of(cls, given: Any, search: Any, *, has_model: bool = True) -> Self:
+    def of(cls, given: Any, search: Any, *, has_model: bool = True, keeps: bool = False) -> Self:
         """Raises `InputError` unless there is a treatment, and something to compare it with."""
         arms = _checked([given] if isinstance(given, Arm) else given, has_model=has_model)
+        if keeps and has_model and all(arm.apply for arm in arms):
+            # Harm is measured from the model as given, and not from a rival method.
+            arms = _checked([*arms, replace(UNTOUCHED, role=Role.DIAGNOSTIC)], has_model=True)
         shared = _listed_values(search, "The search")
         searches = {arm.name: _search_of(arm, shared) for arm in arms}
         names = dict.fromkeys(name for each in searches.values() for name in each)
@@ -92,8 +95,8 @@ class Design:
 
     @property
     def reference(self) -> Arm:
-        """The baseline that harm is measured from: the untouched model, if that is one."""
-        return min(self.with_role(Role.BASELINE), key=lambda arm: arm.apply is not None)
+        """What harm is measured from: the untouched model or, if there is none, a baseline."""
+        return min(self.arms, key=lambda arm: (arm.apply is not None, arm.role != Role.BASELINE))
 
     def with_role(self, role: Role) -> list[Arm]:
         return [arm for arm in self.arms if arm.role == role]
@@ -280,5 +283,5 @@ def _distinct(labels: Iterable[str]) -> Iterator[str]:
 
 
 def _column(name: str) -> str:
-    taken = {*schema().names, *_COLUMNS, "estimate", "low", "high", "n", "method"}
+    taken = {*schema().names, *_COLUMNS, "estimate", "low", "high", "n", "method", "draws"}
     return f"setting_{name}" if name in taken else name

@@ -28,6 +28,10 @@ from nnassay.sites import Site, dtype_name
 STAGES = ("fit", "reference", "select", "test")
 
 _FIT, _REFERENCE = "fit", "reference"
+_ALIKE = {
+    "randomized": "let fit return a mask or scores in place of indices, and let apply use them",
+    "shuffled": "the fit does not depend on the labels, so leave this null out",
+}
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ class Replicate(Case):
                     plain = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
                     output.arrays[name] = plain.detach().cpu().numpy().copy()
                     about = {"name": name, "key": asdict(key) if isinstance(key, Site) else key}
-                    about |= {"dtype": dtype_name(tensor.dtype), "device": tensor.device.type}
+                    about |= {"dtype": dtype_name(tensor.dtype), "device": str(tensor.device)}
                     output.facts["tensors"].append(about | {"draw": trial.draw})
         return output
 
@@ -120,10 +124,27 @@ class Replicate(Case):
             return Output(arrays={f"scores {name}": each for name, each in means.items()})
         if not must_act(first.arm) or is_replay(job):
             return Output()
-        idle = self.scoring.holder is not None and self._is_idle(scored, strata)
-        note = f"the arm '{first.arm.name}' does nothing: it changes no output" if idle else None
-        row = {**self.columns, **first.arm.columns, "metric": IDLE, "value": float(idle)}
+        note = None
+        if self.scoring.holder is not None and self._is_idle(scored, strata):
+            note = f"the arm '{first.arm.name}' does nothing: it changes no output"
+        elif (way := _way(first.arm)) and self._draws_are_alike(scored, strata):
+            note = f"every draw of the null '{first.arm.name}' does the same: {_ALIKE[way]}"
+        row = {**self.columns, **first.arm.columns, "metric": IDLE, "value": float(bool(note))}
         return Output([row | {"note": note}])
+
+    def _draws_are_alike(self, scored: Scored, strata: Strata) -> bool:
+        """Then it is the treatment under another name, and would refute a real effect."""
+        first, *others = scored
+        for name in strata:
+            values = ([torch.tensor(scored[trial][name].values)] for trial in others)
+            if any(differ([torch.tensor(scored[first][name].values)], each) for each in values):
+                return False
+        few = {name: self.sample(items) for name, items in strata.items()}
+        for setting in self.design.settings(first.arm):
+            outputs = (self.scoring.outputs(self.at(trial, setting), few) for trial in scored)
+            if any(map(partial(differ, next(outputs)), outputs)):
+                return False
+        return bool(others)
 
     def _is_idle(self, scored: Scored, strata: Strata) -> bool:
         """Scores that differ settle it cheaply. Only where none do are the logits compared."""

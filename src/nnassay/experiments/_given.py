@@ -14,7 +14,7 @@ from nnassay._errors import InputError
 from nnassay._seeds import derive_seed, digest
 from nnassay.data import Task, load_data_set, load_task
 from nnassay.data.examples import read_examples
-from nnassay.data.items import Items
+from nnassay.data.items import Items, described
 from nnassay.evidence import DerivedNull, Role
 from nnassay.experiments._design import MAX_KEEP_SETS, Design, ExperimentConfig
 from nnassay.experiments._fitted import STAGES, Replicate, add_replicates
@@ -33,6 +33,7 @@ from nnassay.experiments._splits import (
     split_items,
     tagged_items,
     task_items,
+    with_repeats_clustered,
     without_overlap,
 )
 from nnassay.models import Holder, code_hash, in_turn, is_language_model
@@ -85,6 +86,11 @@ def run_experiment(
             )
             for stratum in among
         ]
+        if holders[1:] and holders[0] is holders[1] is not None:
+            alone = "Every seed used one model, so this holds for that checkpoint only."
+            claims = [
+                c.model_copy(update={"caveat": f"{c.caveat} {alone}".strip()}) for c in claims
+            ]
         plan = Plan(*STAGES)
         replayed = add_replicates(plan, replicates)
         manifest = _manifest(replicates[0], holders, metric, reader.notes, config)
@@ -194,16 +200,20 @@ def _sets(
             f"keep must map up to {MAX_KEEP_SETS} names to items, as in {{'other digits': (x, y)}}."
         )
 
+    def plain(given: Any, name: str) -> Items:
+        return with_repeats_clustered(reader(given, name))
+
     def clustered(given: Any, name: str) -> Items:
-        items = reader(given, name)
         if cluster is None:
-            return items
+            return plain(given, name)
+        items = reader(given, name)
         if is_split(data) or reader.tasks or len(cluster) != len(items):
             raise InputError(
                 "cluster must hold one label for each item, in their order. For splits of your "
                 "own, and for text items, give each item a field named 'cluster' instead."
             )
-        return items.tagged(cluster=labels_as_text(cluster, "cluster", name))
+        labels = labels_as_text(cluster, "cluster", name)
+        return with_repeats_clustered(items.tagged(cluster=labels))
 
     searched = any(design.size(arm) > 1 for arm in design.arms)
     fewest = {"select": int(searched), "test": 2}
@@ -218,7 +228,7 @@ def _sets(
     for name, given in keep.items():
         if not isinstance(name, str) or name in (ALL, "data", *_strata(sets)):
             raise InputError(f"A keep set cannot be named {name!r}. Give it a name of its own.")
-        splits = split_items(reader.opened(given), name, cuts, config.seed, reader).held_out()
+        splits = split_items(reader.opened(given), name, cuts, config.seed, plain).held_out()
         sets[name] = splits if is_split(given) else without_overlap(splits, sets.values())
         check_sizes(sets[name], f"'{name}'", fewest)
     if keep:
@@ -240,7 +250,8 @@ def _scoring(
     config: ExperimentConfig,
     columns: dict[str, Any],
 ) -> ModuleCase:
-    options: dict[str, Any] = {"seed": config.seed, "batch_size": config.batch_size}
+    seed = derive_seed(config.seed, columns) if columns else config.seed
+    options: dict[str, Any] = {"seed": seed, "batch_size": config.batch_size}
     options |= {"fast": config.fast, "columns": columns}
     if callable(metric):
         name = getattr(metric, "__name__", "")
@@ -266,6 +277,10 @@ def _manifest(
     hashes = {"code of the metric": code_hash(metric)}
     for arm in design.arms:
         hashes[f"code of the arm '{arm.name}'"] = code_hash([arm.fit, arm.apply])
+        values = (each for axis in design.grids[arm.name] for each in axis.values.values())
+        hashes[f"search of the arm '{arm.name}'"] = digest(
+            [(code_hash(each), described(each)) for each in values]
+        )
     for i, holder in enumerate(models):
         which = f"model {i + 1}" if models[1:] else "model"
         hashes |= {f"{kind} of the {which}": each for kind, each in holder.hashes().items()}

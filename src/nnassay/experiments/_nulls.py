@@ -20,7 +20,7 @@ def randomized(tensors: Mapping[Any, Tensor], seed: int) -> dict[Any, Tensor]:
     generator = torch.Generator().manual_seed(derive_seed(seed, "randomized"))
     drawn = {}
     for key, tensor in tensors.items():
-        if tensor.is_floating_point() or tensor.is_complex():
+        if (tensor.is_floating_point() or tensor.is_complex()) and not _is_mask(tensor):
             own = torch.atleast_1d(tensor.cpu()).to(
                 torch.promote_types(tensor.dtype, torch.float32)
             )
@@ -31,6 +31,11 @@ def randomized(tensors: Mapping[Any, Tensor], seed: int) -> dict[Any, Tensor]:
             new = tensor.cpu().flatten()[torch.randperm(tensor.numel(), generator=generator)]
         drawn[key] = new.reshape(tensor.shape).to(tensor)
     return drawn
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    ones = int((tensor == 1).sum())
+    return 0 < ones == tensor.count_nonzero() < tensor.numel()
 
 
 def with_permuted_labels(batch: Any, seed: int) -> Any:

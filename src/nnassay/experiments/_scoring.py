@@ -1,11 +1,13 @@
 """Scores any model under what an arm's `apply` returns, by the quickest route that is exact."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -39,10 +41,13 @@ Metric = Callable[[Any, Any], Any]
 Edits = Mapping[Any, Callable[[Tensor], Tensor]]
 
 _REPLAY_BYTES = 512 << 20
+_WITNESS_ITEMS = 4
 
 
 def default_metric(model: Any, batch: Any) -> Scores:
     """Accuracy, for batches of inputs with labels."""
+    if isinstance(batch, pd.DataFrame):
+        raise InputError("A DataFrame needs a metric of your own, which feeds it to the model.")
     inputs, labels = examples_in(batch, "scored")
     if isinstance(inputs, Mapping):
         inputs = {name: part for name, part in inputs.items() if name not in TAGS}
@@ -84,6 +89,7 @@ class ModuleCase(Case):
         self.fast, self._guarded = fast, guarded
         self._edits: dict[Trial, Edits] = {}
         self._editing_arms: set[str] = set()
+        self._one_at_a_time = False
         self._sketches: list[Tensor] | None = None
 
     @property
@@ -99,18 +105,24 @@ class ModuleCase(Case):
             finally:
                 self._edits.clear()
                 self._editing_arms.clear()
+                self._one_at_a_time = False
                 self._restore_weights()
 
     @contextmanager
     def calling(self, trial: Trial) -> Iterator[None]:
-        """For an arm's `fit` or `apply`, and what it returns: all that they change is undone."""
+        """For an arm's `fit`: all that it changes is undone."""
         with ExitStack() as stack:
-            stack.enter_context(_noted(trial))
-            stack.callback(trial.forget)
-            if self.holder:
-                stack.callback(self._restore_weights)
-                stack.enter_context(structure_restored(self.model))
+            stack.callback(self._restore_weights)
+            stack.enter_context(self._undoing(trial))
             yield
+
+    @contextmanager
+    def _undoing(self, trial: Trial) -> Iterator[Callable[[], bool]]:
+        """Puts back all but the weights. Yields what tells whether the modules have changed."""
+        with ExitStack() as stack:
+            stack.enter_context(noted(trial))
+            stack.callback(trial.forget)
+            yield stack.enter_context(structure_restored(self.model)) if self.holder else bool
 
     def call(self, function: Callable[[Trial], Any], trial: Trial) -> Any:
         """As the user's own script would: with gradients, and from the trial's seed."""
@@ -129,12 +141,25 @@ class ModuleCase(Case):
     def score_strata(
         self, trials: Sequence[Trial], strata: Strata, split: str, ahead: Strata | None = None
     ) -> list[dict[str, Scores]]:
-        """Trials that only edit activations go through each batch together."""
-        found = {
-            trial: scored
-            for trial in trials
-            if trial not in self._edits and (scored := self._apply(trial, strata, ahead or strata))
-        }
+        """Trials that only edit activations go through each batch together.
+
+        That needs edits which a later `apply` does not change, as it would through an object that
+        they share. So the first is tried on a few items, before the others are made and after.
+        """
+        found: dict[Trial, dict[str, Scores]] = {}
+        new = [trial for trial in trials if trial not in self._edits]
+        witness, before = None, []
+        few = next(iter(strata.values()))[:_WITNESS_ITEMS]
+        for trial in new:
+            if scored := self._apply(trial, strata, ahead or strata):
+                found[trial] = scored
+            elif witness is None and self._edits[trial] and trial is not new[-1]:
+                witness = partial(self.under_edits, {trial: self._edits[trial]}, few, split)
+                before = self._sketched(witness)
+        if witness and differ(before, self._sketched(witness)):
+            self._edits.clear()
+            self._one_at_a_time = True
+            return self.score_strata(trials, strata, split, ahead)
         if edited := {trial: self._edits[trial] for trial in trials if trial not in found}:
             found |= {trial: {} for trial in edited}
             for name, items in strata.items():
@@ -150,10 +175,10 @@ class ModuleCase(Case):
         groups = {_sites(edits) for edits in edited.values() if edits}
         parts: dict[Trial, list[Scores]] = {trial: [] for trial in edited}
         for batch in items.parts(self.batch_size):
-            with _noted(next(iter(edited))):
+            with noted(next(iter(edited))):
                 replay = self._replay(batch, groups, len(edited))
             for trial, edits in edited.items():
-                with _noted(trial):
+                with noted(trial):
                     parts[trial].append(self._replayed(trial, edits, batch, replay))
         return [Scores.joined(own) for own in parts.values()]
 
@@ -194,13 +219,15 @@ class ModuleCase(Case):
 
     def outputs(self, trial: Trial, strata: Strata) -> list[Tensor]:
         """A sketch of all its logits, and its scores: a metric may call a method but `forward`."""
+        return self._sketched(lambda: self.score_strata([trial], strata, "test")[0].values())
+
+    def _sketched(self, score: Callable[[], Iterable[Scores]]) -> list[Tensor]:
         sketches: list[Tensor] = []
         self._sketches = sketches
         try:
-            (scored,) = self.score_strata([trial], strata, "test")
+            metrics = [each for s in score() for each in (s.values, *s.others.values())]
         finally:
             self._sketches = None
-        metrics = [each for s in scored.values() for each in (s.values, *s.others.values())]
         return [*sketches, *map(torch.tensor, metrics)]
 
     def _apply(self, trial: Trial, strata: Strata, ahead: Strata) -> dict[str, Scores] | None:
@@ -208,37 +235,58 @@ class ModuleCase(Case):
         if trial.arm.apply is None:
             self._edits[trial] = {}
             return None
-        # An arm that returned edits before is spared a copy of the model's state for each setting.
+        # An arm that returned edits before is spared a look at every weight for each setting.
         trusted = trial.arm.name in self._editing_arms
-        with _noted(trial) if trusted else self.calling(trial):
+        modules = set(self.model.modules()) if self.holder else set()
+        with self._undoing(trial) as changed, ExitStack() as stack:
+            stack.callback(self._restore_weights)
             change = self.call(trial.arm.apply, trial)
             if not isinstance(change, Mapping):
-                with self.calling(trial) if trusted else nullcontext():
-                    return self._under(change, trial, strata, ahead)
-            self._edits[trial] = _checked(change, trial, self.holder)
+                return self._under(change, trial, strata, ahead, modules)
+            edits = _checked(change, trial, self.holder)
+            if self._one_at_a_time or changed():
+                return self._under(edit(self.model, edits), trial, strata, ahead, modules)
+            stack.pop_all()
+            self._edits[trial] = edits
             self._editing_arms.add(trial.arm.name)
             if not trusted:
                 self._check_weights(trial)
         return None
 
-    def _under(self, change: Any, trial: Trial, strata: Strata, ahead: Strata) -> dict[str, Scores]:
+    def _under(
+        self, change: Any, trial: Trial, strata: Strata, ahead: Strata, own: set[nn.Module]
+    ) -> dict[str, Scores]:
+        """`own` holds the model's modules as it was given. They keep a mode that an arm sets."""
+
         def scored(model: Any, strata: Strata) -> dict[str, Scores]:
-            with evaluating(*([model] if _is_module(model) else [])):
+            parts = list(model.modules()) if _is_module(model) else []
+            training = [each for each in parts if each.training and each in own]
+            with evaluating(*parts[:1]):
+                for module in training:
+                    module.training = True
                 return {name: self.as_it_is(trial, model, items) for name, items in strata.items()}
 
         def inside(yielded: Any) -> dict[str, Scores]:
-            return scored(yielded if _is_module(yielded) or not self.holder else self.model, strata)
+            is_another = not self.holder or (_is_module(yielded) and yielded not in own)
+            return scored(yielded if is_another else self.model, strata)
 
         if isinstance(change, AbstractContextManager):
             with torch.enable_grad():
                 return within(change, inside)
-        if change is None or isinstance(change, Tensor | str | int | float):
+        if not self.can_score(change):
             raise InputError(
                 f"The apply of {trial} returned a {type(change).__name__}. Return edits, as in "
-                "{'layer': lambda h: ...}; a context manager that changes the model; or a model."
+                "{'layer': lambda h: ...}; a context manager that changes the model (a generator "
+                "needs @contextmanager); a model; or for text items, a template with {input}."
             )
         # It may have been trained for this trial, and is not to be trained for each round.
         return scored(change, ahead)
+
+    def can_score(self, model: Any) -> bool:
+        """Whether `as_it_is` takes it. The user's own metric may take any object."""
+        if self.function is default_metric:
+            return callable(model)
+        return not (model is None or isinstance(model, Tensor | str | int | float | Generator))
 
     def _edited(self, trial: Trial, edits: Edits, batch: Items, replay: Replay | None) -> Scores:
         with (
@@ -266,7 +314,7 @@ class ModuleCase(Case):
     @property
     def _replays(self) -> _Replays:
         assert self.holder
-        return self.holder.kept(("replays", id(self.function), self.seed), _Replays)
+        return self.holder.latest("replays", (id(self.function), self.seed), _Replays)
 
     def _replayed(self, trial: Trial, edits: Edits, batch: Items, replay: Replay | None) -> Scores:
         """With a preflight for each new group of sites, and for the first draw.
@@ -319,7 +367,7 @@ def seed_torch(seed: int) -> None:
 
 
 @contextmanager
-def _noted(trial: Trial) -> Iterator[None]:
+def noted(trial: Trial) -> Iterator[None]:
     """An exception of the user's code keeps its own traceback, and says where it came from."""
     try:
         yield

@@ -16,6 +16,7 @@ WHOLE_GRID = 16
 
 _FEWEST_ITEMS = 16
 _FEWEST_SURVIVORS = 3
+_MOST_REPLAYED = 64
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class Search:
 
     def thinned(self) -> "Search":
         """Its first round, on settings from across the grid."""
-        picks = sorted({0, len(self.settings) // 2, len(self.settings) - 1})
+        count = len(self.settings)
+        picks = np.linspace(0, count - 1, min(count, _MOST_REPLAYED)).round().astype(int)
         return replace(self, settings=[self.settings[i] for i in picks], rounds=self.rounds[:1])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.cluster.hierarchy import DisjointSet
+from torch.utils.data import DataLoader, Dataset
 
 from nnassay._errors import InputError
 from nnassay._seeds import derive_seed
@@ -19,6 +20,7 @@ from nnassay.experiments._case import TAGS
 SPLITS = ("fit", "select", "test")
 
 _OTHER_SPLIT_NAMES = {"train", "val", "valid", "validation", "dev", "eval"}
+_CONTENT = "hash of the inputs"
 
 
 @dataclass(frozen=True)
@@ -167,16 +169,29 @@ def task_items(task: Task, name: str | None = None) -> Items:
 def tagged_items(given: Any, name: str) -> Items:
     """Items whose `cluster` and `stratum`, as columns or as keys of each item, label them."""
     items = items_of(given, name)
-    records = isinstance(given, list) and isinstance(given[0], Mapping)
+    source = given.dataset if isinstance(given, DataLoader) else given
+    records = isinstance(source, list | Dataset) and isinstance(source[0], Mapping)
     for column in TAGS:
-        if records and column in given[0]:
-            labels = [each.get(column) for each in given]
+        if records and column in source[0]:
+            labels = [source[i].get(column) for i in range(len(items))]
         elif isinstance(given, Mapping | pd.DataFrame) and column in given:
             labels = list(given[column])
         else:
             continue
         items = items.tagged(**{column: labels_as_text(labels, column, name)})
     return items
+
+
+def with_repeats_clustered(items: Items) -> Items:
+    """A whole source, in which items with equal inputs form a cluster, and so count as one."""
+    if _is_text(items):
+        return items
+    items = items.tagged(**{_CONTENT: [each.hex() for each in items.fingerprints()]})
+    if len(set(items.tag(_CONTENT))) == len(items):
+        return items
+    labels = [own or name for own, name in zip(items.tag("cluster"), items.names, strict=True)]
+    firsts = {i: group[0] for group in _groups(items) for i in group}
+    return items.tagged(cluster=[labels[firsts[i]] for i in range(len(items))])
 
 
 def labels_as_text(labels: Iterable[Any], column: str, name: str) -> list[str | None]:
@@ -188,12 +203,16 @@ def labels_as_text(labels: Iterable[Any], column: str, name: str) -> list[str | 
 
 def _identities(items: Items, scope: str = "") -> Iterator[list[Hashable]]:
     """For each item, what another must share to be dependent on it."""
-    texts = len(items) and isinstance(items.source, list) and isinstance(items.source[0], TaskItem)
+    hashes = items.tag(_CONTENT) if _CONTENT in items.tags else items.fingerprints()
     contents: Iterable[Any] = (
-        map(_of_text, items.read()) if texts else ([each] for each in items.fingerprints())
+        map(_of_text, items.read()) if _is_text(items) else ([each] for each in hashes)
     )
     for content, cluster in zip(contents, items.tag("cluster"), strict=True):
         yield [*content, *([] if cluster is None else [(scope, cluster)])]
+
+
+def _is_text(items: Items) -> bool:
+    return isinstance(items.source, list) and isinstance(items.source[0], TaskItem)
 
 
 def _of_text(item: TaskItem) -> list[Hashable]:

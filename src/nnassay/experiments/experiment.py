@@ -83,7 +83,7 @@ def experiment(
     """
     config = ExperimentConfig.from_arguments(locals())
     runner = Runner(out, workers, progress)
-    design = Design.of(arms, search, has_model=model is not None)
+    design = Design.of(arms, search, has_model=model is not None, keeps=keep is not None)
     from nnassay.experiments._given import run_experiment
 
     return run_experiment(model, data, cluster, keep, metric, design, config, runner)

@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from nnassay._seeds import derive_seed
 from nnassay.data import Choice, Item, Task
 from nnassay.data.items import Items
 from nnassay.experiments._case import Trial
 from nnassay.experiments._design import ExperimentConfig
-from nnassay.experiments._scoring import Edits, ModuleCase, default_metric
+from nnassay.experiments._scoring import Edits, ModuleCase, default_metric, noted, seed_torch
 from nnassay.lm import (
     ItemScorer,
     LanguageModel,
@@ -21,7 +23,7 @@ from nnassay.lm import (
     check_items,
     source_of,
 )
-from nnassay.models import Holder, Scores
+from nnassay.models import Holder, Scores, is_language_model
 
 _BATCH_BYTES = 512 << 20
 
@@ -104,22 +106,37 @@ class LanguageCase(ModuleCase):
     def scorer(self, items: Items) -> ItemScorer:
         """For the whole source of these items, whose `indices` are then the scorer's too."""
         key = ("scorer", id(items.source), self.prompting, *self._scoring.items())
-        return self.holder.kept(key, lambda: self._scorer(self.holder.language, items))
+        make = partial(ItemScorer, self.holder.language, items.source, self.prompting)
+        return self.holder.kept(key, partial(make, fast=self.fast, **self._scoring))
 
     def under_edits(self, edited: Mapping[Trial, Edits], items: Items, split: str) -> list[Scores]:
-        sets = [edits or None for edits in edited.values()]
+        sets = [
+            {site: noted(trial)(change) for site, change in edits.items()} or None
+            for trial, edits in edited.items()
+        ]
+        seed_torch(derive_seed(self.seed, items.name, int(items.indices[0])))
         found = self.scorer(items).scores(sets, items.indices.tolist(), whole_words=split == "test")
         return [_named_by_the_items(each) for each in found]
 
+    def can_score(self, model: Any) -> bool:
+        if isinstance(model, str):
+            return "{input}" in model
+        return isinstance(model, nn.Module) or is_language_model(model)
+
     def as_it_is(self, trial: Trial, model: Any, items: Items) -> Scores:
+        """`model` may also be a template, for the same model under another prompt."""
+        seed_torch(derive_seed(self.seed, items.name, int(items.indices[0])))
         if model is self.model:
             with (scorer := self.scorer(items)).changed():
                 return _named_by_the_items(scorer.scores([None], items.indices.tolist())[0])
-        given = (model, self.holder.source.tokenizer) if isinstance(model, nn.Module) else model
-        other = LanguageHolder.named(given, f"model of {trial}", None, None).language
-        return _named_by_the_items(
-            self._scorer(other, items).scores([None], items.indices.tolist())[0]
-        )
+        language, prompting = self.holder.language, self.prompting
+        if isinstance(model, str):
+            prompting = Prompting.of(prompting.model_dump() | {"template": model})
+        else:
+            given = (model, self.holder.source.tokenizer) if isinstance(model, nn.Module) else model
+            language = LanguageHolder.named(given, f"model of {trial}", None, None).language
+        scorer = ItemScorer(language, items.read(), prompting, fast=self.fast, **self._scoring)
+        return _named_by_the_items(scorer.scores([None])[0])
 
     def prompts(self, items: Items) -> list[dict[str, str]]:
         answers = self.scorer(items).shown(int(items.indices[0]))
@@ -127,9 +144,6 @@ class LanguageCase(ModuleCase):
             "".join(f"⟦{t['text']}⟧" if t["scored"] else t["text"] for t in a) for a in answers
         )
         return [{"item": items.names[0], "text, with the scored tokens marked": m} for m in marked]
-
-    def _scorer(self, model: LanguageModel, items: Items) -> ItemScorer:
-        return ItemScorer(model, items.source, self.prompting, fast=self.fast, **self._scoring)
 
 
 def language_case(

@@ -155,33 +155,41 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def structure_restored(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has the attributes, submodules and hooks that it had.
+def structure_restored(model: nn.Module) -> Iterator[Callable[[], bool]]:
+    """Afterwards each module has the class, attributes, submodules and hooks that it had.
 
     Each parameter has its `grad` and its `requires_grad`, which PEFT's own switch changes.
+
+    Yields:
+        A function that tells whether any module has changed so far.
     """
-    attributes = [vars(module) for module in model.modules()]
+    classes = [(module, type(module)) for module in model.modules()]
+    attributes = [vars(module) for module, _ in classes]
     inner = [each for held in attributes for each in held.values() if isinstance(each, dict)]
     saved = [(table, dict(table)) for table in attributes + inner]
     parameters = [(each, each.requires_grad, each.grad) for each in model.parameters()]
     try:
         for parameter, _, _ in parameters:
             parameter.grad = None
-        yield
+        yield lambda: any(_changed(*each) for each in saved)
     finally:
-        for table, content in saved:
-            _restore(table, content)
+        for module, kind in classes:
+            if type(module) is not kind:
+                module.__class__ = kind
+        # An unchanged table is left alone, since some are read-only.
+        for table, content in (each for each in saved if _changed(*each)):
+            table.clear()
+            table.update(content)
         for parameter, requires_grad, grad in parameters:
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad_(requires_grad)
             parameter.grad = grad
 
 
-def _restore(table: dict[Any, Any], content: dict[Any, Any]) -> None:
-    """Leaves an unchanged table alone, since some are read-only."""
-    if list(table) != list(content) or any(table[key] is not content[key] for key in content):
-        table.clear()
-        table.update(content)
+def _changed(table: dict[Any, Any], content: dict[Any, Any]) -> bool:
+    if not table and not content:
+        return False
+    return list(table) != list(content) or any(table[key] is not content[key] for key in content)
 
 
 class SavedWeights:
