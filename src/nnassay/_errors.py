@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+
 
 class InputError(ValueError):
     """Something that the user gave cannot be used. Commands exit with status 2."""
@@ -18,6 +20,17 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where it caused this error. Most of torch's allocators raise a plain `RuntimeError`."""
+    if error is None:
+        return False
+    by_torch = isinstance(error, RuntimeError) and (
+        type(error).__name__ == "OutOfMemoryError"
+        or any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
+    )
+    return by_torch or isinstance(error, MemoryError) or is_out_of_memory(error.__cause__)
 
 
 def missing_extra(extra: str, needed_for: str) -> InputError:

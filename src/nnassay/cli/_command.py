@@ -16,15 +16,13 @@ from typing import Annotated, Any
 from typer import Exit, Option
 from typer.core import TyperCommand
 
-from nnassay._errors import InputError, RunError, first_line
+from nnassay._errors import InputError, RunError, first_line, is_out_of_memory
 from nnassay._threads import sharing_cores
 from nnassay.cli._options import PLACEMENT, placement_from, settings_from
 
 BAD_INPUT, STOPPED, FAILED, INTERRUPTED, PIPE_CLOSED = 2, 3, 4, 130, 141
 
 _KEPT = "Finished jobs are kept, and the same command resumes."
-# Only CUDA's allocator has an error of its own type.
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 # None of these changes a row. The settings of `config` are recorded in place of its name.
 _UNRECORDED = {"out", "config", "require", "workers", *PLACEMENT}
 
@@ -121,7 +119,7 @@ def _exit_status() -> Iterator[None]:
 def _explained(error: BaseException) -> tuple[int, str]:
     if isinstance(error, RunError):
         return STOPPED, str(error)
-    if _is_out_of_memory(error):
+    if is_out_of_memory(error):
         return (
             STOPPED,
             f"Out of memory. Free some, or use fewer workers or a smaller input. {_KEPT}",
@@ -148,16 +146,6 @@ def _explained(error: BaseException) -> tuple[int, str]:
         traceback.print_exception(error, file=log)
         what += f" The details are in {log.name}."
     return FAILED, f"nnassay failed in a way that it does not expect, with {what}"
-
-
-def _is_out_of_memory(error: BaseException | None) -> bool:
-    """Also where the user's model was blamed for it."""
-    if error is None:
-        return False
-    by_torch = isinstance(error, RuntimeError) and any(
-        phrase in str(error).lower() for phrase in _OUT_OF_MEMORY
-    )
-    return by_torch or isinstance(error, MemoryError) or _is_out_of_memory(error.__cause__)
 
 
 def _in_users_code(error: BaseException) -> traceback.FrameSummary | None:

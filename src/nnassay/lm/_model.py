@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnassay._errors import InputError
+from nnassay._errors import InputError, is_out_of_memory
 from nnassay.lm._kernels import quick_kernels
 from nnassay.lm._text import Codec, Tokens
 from nnassay.models import evaluating
@@ -27,7 +27,6 @@ TOKENS_A_PASS = 32
 # A larger batch is no quicker on a CPU, and needs more padding and more memory.
 _MOST_TOKENS_ON_CPU = 640
 _MOST_HALVINGS = 10
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 _Found = TypeVar("_Found")
 
@@ -190,12 +189,6 @@ def table_of(rows: Iterable[Iterable[int]], width: int) -> Tensor:
 def columns_of(rows: Iterable[Iterable[int]], width: int) -> Tensor:
     """The transpose of `table_of`, to unpack as indices."""
     return table_of(rows, width).T.contiguous()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The allocators of the CPU and of MPS raise a plain `RuntimeError`."""
-    known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return known or any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def free_memory() -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from nnassay._errors import first_line
-from nnassay.lm._model import LanguageModel, is_out_of_memory
+from nnassay._errors import first_line, is_out_of_memory
+from nnassay.lm._model import LanguageModel
 from nnassay.lm._prefix_tree import OTHER_STATE
 from nnassay.lm._text import Tokens
 from nnassay.sites import dtype_name
