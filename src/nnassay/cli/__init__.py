@@ -1,7 +1,6 @@
 """The `nnassay` command. Each command imports its work only when it runs, so help is quick."""
 
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -21,10 +20,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name in _COMMANDS:
-    if find_spec(f"{__name__}._{_name}"):
-        _command = getattr(import_module(f"{__name__}._{_name}"), _name)
-        _has_workers = _command.__annotations__.get("workers") is Workers
-        app.command(cls=AssayCommand)(with_executor(_command) if _has_workers else _command)
+    _command = getattr(import_module(f"{__name__}._{_name}"), _name)
+    _has_workers = _command.__annotations__.get("workers") is Workers
+    app.command(cls=AssayCommand)(with_executor(_command) if _has_workers else _command)
 
 
 def _show_version(asked: bool) -> None:
