@@ -25,6 +25,7 @@ nav:
       - Audit: audit.md
       - Forecast: forecast.md
       - Gradients: gradients.md
+      - Match: match.md
       - Reliance: reliance.md
       - Compare and plan: compare.md
   - Reference:

@@ -3,7 +3,7 @@
     python benchmarks/match_rivals.py > docs/results/match-rivals.csv
 
 Prints a CSV with a row for each pair, dtype and seed, and the counts on stderr. Each rival has its
-default tolerances. `same` is given the reference's float64 outputs, as its own tests give it.
+default tolerances, and `same` is given the reference's precise outputs as its `fp64_ref`.
 """
 
 import csv
@@ -24,13 +24,9 @@ SEEDS = range(3)
 
 def by_nnassay(reference: Any, candidate: Any, inputs: Any) -> str:
     verdicts = {each.verdict for each in nnassay.check_match(reference, candidate, inputs).findings}
-    return (
-        "fails"
-        if "refuted" in verdicts
-        else "passes"
-        if len(verdicts - {"supported"}) == 0
-        else "inconclusive"
-    )
+    if "refuted" in verdicts:
+        return "fails"
+    return "passes" if verdicts == {"supported"} else "inconclusive"
 
 
 def by_rivals(reference: Any, candidate: Any, inputs: Any) -> list[str]:

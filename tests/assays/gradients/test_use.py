@@ -172,3 +172,10 @@ def test_tracing_a_fault_leaves_no_tensor_alive(name):
         assert tensors() == before
     finally:
         gc.enable()
+
+
+def test_a_mended_functions_folder_keeps_no_table_of_faults(tmp_path):
+    for mended, fn in enumerate((lambda x: x * x.detach(), lambda x: x * x)):
+        nnassay.check_gradients(fn, torch.tensor([3.0, 2]), out=tmp_path)
+        assert (tmp_path / "tables/faults.csv").exists() != mended
+        assert ("x.detach()" in (tmp_path / "report.html").read_text(encoding="utf-8")) != mended

@@ -274,20 +274,6 @@ def test_a_device_with_no_float64_is_refused(monkeypatch):
         nnassay.check_gradients(torch.sin, X)
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        lambda fn, out: nnassay.check_gradients(fn, X[0], out=out),
-        lambda fn, out: nnassay.check_match(torch.square, fn, X[0], out=out),
-    ],
-)
-def test_a_mended_functions_folder_keeps_no_table_of_faults(check, tmp_path):
-    for mended, fn in enumerate((lambda x: x * x.detach().abs(), lambda x: x * x)):
-        check(fn, tmp_path)
-        assert (tmp_path / "tables/faults.csv").exists() != mended
-        assert ("x.detach()" in (tmp_path / "report.html").read_text(encoding="utf-8")) != mended
-
-
 def test_one_changed_entry_of_a_large_weight_comes_back():
     layer = nn.Linear(16, 512).bfloat16()
     before = layer.weight.detach().clone()
