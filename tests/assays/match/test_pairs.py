@@ -74,6 +74,7 @@ def scale_output(module):
     ("make", "dtype", "plant", "module"),
     [
         (transformers, torch.bfloat16, lambda b: setattr(b.norm1, "eps", 1e-6), "norm1"),
+        (transformers, torch.float32, lambda b: b.mlp[0].bias.data[3:4].add_(0.01), "mlp.0"),
         (adapted, torch.float32, lambda b: scale_output(b.mlp[2]), "mlp.2"),
     ],
 )
@@ -98,14 +99,14 @@ def test_another_epsilon_is_named_when_it_moves_the_output_less_than_float32_doe
 
 
 def test_a_fault_is_named_through_another_batching():
-    model, other, inputs = transformers(torch.float32)
-    other.blocks[1].mlp[0].bias.data[3] += 0.01
+    model, other, inputs = transformers(torch.float32, depth=4)
+    other.blocks[2].mlp[1].approximate = "tanh"
     row = fault(
         model,
         lambda ids: torch.cat([other(F.pad(x, (0, 4)))[:, :-4] for x in ids[:, None]]),
         inputs,
     )
-    assert row.operation == "addmm" and row.source.startswith("module blocks.1.mlp.0,")
+    assert row.operation == "gelu" and row.source.startswith("module blocks.2.mlp.1,")
 
 
 def test_a_fault_in_a_function_is_named_by_its_line():
