@@ -127,7 +127,7 @@ class Replicate(Case):
         note = None
         if self.scoring.holder is not None and self._is_idle(scored, strata):
             note = f"the arm '{first.arm.name}' does nothing: it changes no output"
-        elif (way := _way(first.arm)) and self._draws_are_alike(scored, strata):
+        elif len(scored) > 1 and (way := _way(first.arm)) and self._draws_are_alike(scored, strata):
             note = f"every draw of the null '{first.arm.name}' does the same: {_ALIKE[way]}"
         row = {**self.columns, **first.arm.columns, "metric": IDLE, "value": float(bool(note))}
         return Output([row | {"note": note}])
@@ -144,7 +144,7 @@ class Replicate(Case):
             outputs = (self.scoring.outputs(self.at(trial, setting), few) for trial in scored)
             if any(map(partial(differ, next(outputs)), outputs)):
                 return False
-        return bool(others)
+        return True
 
     def _is_idle(self, scored: Scored, strata: Strata) -> bool:
         """Scores that differ settle it cheaply. Only where none do are the logits compared."""

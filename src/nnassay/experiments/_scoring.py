@@ -1,6 +1,6 @@
 """Scores any model under what an arm's `apply` returns, by the quickest route that is exact."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +18,7 @@ from nnassay.experiments._case import TAGS, Case, Strata, Trial
 from nnassay.models import (
     Holder,
     Replay,
+    SavedStructure,
     SavedWeights,
     Scores,
     Sites,
@@ -28,7 +29,6 @@ from nnassay.models import (
     on_outputs,
     output_of,
     scores_of,
-    structure_restored,
     watched,
     within,
 )
@@ -109,20 +109,17 @@ class ModuleCase(Case):
                 self._restore_weights()
 
     @contextmanager
-    def calling(self, trial: Trial) -> Iterator[None]:
-        """For an arm's `fit`: all that it changes is undone."""
-        with ExitStack() as stack:
-            stack.callback(self._restore_weights)
-            stack.enter_context(self._undoing(trial))
-            yield
+    def calling(self, trial: Trial, saved: SavedStructure | None = None) -> Iterator[ExitStack]:
+        """For an arm's `fit` or `apply`, and what it returns: all that they change is undone.
 
-    @contextmanager
-    def _undoing(self, trial: Trial) -> Iterator[Callable[[], bool]]:
-        """Puts back all but the weights. Yields what tells whether the modules have changed."""
-        with ExitStack() as stack:
-            stack.enter_context(noted(trial))
+        Yields:
+            The stack that puts the weights back, for a caller that will check them later instead.
+        """
+        with noted(trial), ExitStack() as stack, ExitStack() as weights:
             stack.callback(trial.forget)
-            yield stack.enter_context(structure_restored(self.model)) if self.holder else bool
+            stack.callback((saved or SavedStructure(self.model)).restore)
+            weights.callback(self._restore_weights)
+            yield weights
 
     def call(self, function: Callable[[Trial], Any], trial: Trial) -> Any:
         """As the user's own script would: with gradients, and from the trial's seed."""
@@ -148,14 +145,16 @@ class ModuleCase(Case):
         """
         found: dict[Trial, dict[str, Scores]] = {}
         new = [trial for trial in trials if trial not in self._edits]
-        witness, before = None, []
+        witness, before, saved = None, [], None
         few = next(iter(strata.values()))[:_WITNESS_ITEMS]
         for trial in new:
-            if scored := self._apply(trial, strata, ahead or strata):
+            saved = saved or SavedStructure(self.model)
+            if scored := self._apply(trial, strata, ahead or strata, saved):
                 found[trial] = scored
             elif witness is None and self._edits[trial] and trial is not new[-1]:
                 witness = partial(self.under_edits, {trial: self._edits[trial]}, few, split)
-                before = self._sketched(witness)
+                # A forward pass may set attributes of its own.
+                before, saved = self._sketched(witness), None
         if witness and differ(before, self._sketched(witness)):
             self._edits.clear()
             self._one_at_a_time = True
@@ -230,23 +229,23 @@ class ModuleCase(Case):
             self._sketches = None
         return [*sketches, *map(torch.tensor, metrics)]
 
-    def _apply(self, trial: Trial, strata: Strata, ahead: Strata) -> dict[str, Scores] | None:
+    def _apply(
+        self, trial: Trial, strata: Strata, ahead: Strata, saved: SavedStructure
+    ) -> dict[str, Scores] | None:
         """Calls the arm's `apply`. Edits are kept for later, and anything else is scored now."""
         if trial.arm.apply is None:
             self._edits[trial] = {}
             return None
         # An arm that returned edits before is spared a look at every weight for each setting.
         trusted = trial.arm.name in self._editing_arms
-        modules = set(self.model.modules()) if self.holder else set()
-        with self._undoing(trial) as changed, ExitStack() as stack:
-            stack.callback(self._restore_weights)
+        with self.calling(trial, saved) as weights:
             change = self.call(trial.arm.apply, trial)
             if not isinstance(change, Mapping):
-                return self._under(change, trial, strata, ahead, modules)
+                return self._under(change, trial, strata, ahead, saved.classes)
             edits = _checked(change, trial, self.holder)
-            if self._one_at_a_time or changed():
-                return self._under(edit(self.model, edits), trial, strata, ahead, modules)
-            stack.pop_all()
+            if self._one_at_a_time or saved.changed():
+                return self._under(edit(self.model, edits), trial, strata, ahead, saved.classes)
+            weights.pop_all()
             self._edits[trial] = edits
             self._editing_arms.add(trial.arm.name)
             if not trusted:
@@ -254,7 +253,7 @@ class ModuleCase(Case):
         return None
 
     def _under(
-        self, change: Any, trial: Trial, strata: Strata, ahead: Strata, own: set[nn.Module]
+        self, change: Any, trial: Trial, strata: Strata, ahead: Strata, own: Container[nn.Module]
     ) -> dict[str, Scores]:
         """`own` holds the model's modules as it was given. They keep a mode that an arm sets."""
 

@@ -11,6 +11,7 @@ from nnassay.models._calls import (
 from nnassay.models._code_hash import code_hash
 from nnassay.models._holder import (
     Holder,
+    SavedStructure,
     SavedWeights,
     evaluating,
     in_turn,
@@ -40,6 +41,7 @@ __all__ = [
     "UNLABELLED",
     "Holder",
     "Replay",
+    "SavedStructure",
     "SavedWeights",
     "Scores",
     "Sites",

@@ -4,6 +4,8 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain, zip_longest
+from operator import methodcaller
 from typing import Any, Self, TypeVar
 
 import torch
@@ -155,41 +157,63 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def structure_restored(model: nn.Module) -> Iterator[Callable[[], bool]]:
-    """Afterwards each module has the class, attributes, submodules and hooks that it had.
-
-    Each parameter has its `grad` and its `requires_grad`, which PEFT's own switch changes.
-
-    Yields:
-        A function that tells whether any module has changed so far.
-    """
-    classes = [(module, type(module)) for module in model.modules()]
-    attributes = [vars(module) for module, _ in classes]
-    inner = [each for held in attributes for each in held.values() if isinstance(each, dict)]
-    saved = [(table, dict(table)) for table in attributes + inner]
-    parameters = [(each, each.requires_grad, each.grad) for each in model.parameters()]
+def structure_restored(model: nn.Module) -> Iterator[None]:
+    """Afterwards it has the structure that it had. Meanwhile no parameter starts with a `grad`."""
+    saved = SavedStructure(model)
     try:
-        for parameter, _, _ in parameters:
+        for parameter in model.parameters():
             parameter.grad = None
-        yield lambda: any(_changed(*each) for each in saved)
+        yield
     finally:
-        for module, kind in classes:
+        saved.restore()
+
+
+class SavedStructure:
+    """Each module's class, attributes, submodules and hooks.
+
+    Also each parameter's `grad` and its `requires_grad`, which PEFT's own switch changes.
+    """
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.classes = (
+            {module: type(module) for module in model.modules()} if model is not None else {}
+        )
+        outer = [vars(module) for module in self.classes]
+        tables = outer + [
+            each for held in outer for each in held.values() if isinstance(each, dict)
+        ]
+        # Most are empty tables of hooks, and a search asks about them for each setting.
+        self._empty = [table for table in tables if not table]
+        self._tables = [table for table in tables if table]
+        self._contents = list(map(dict, self._tables))
+        self._entries = _entries(self._contents)
+        parameters = model.parameters() if model is not None else ()
+        self._parameters = [(each, each.requires_grad, each.grad) for each in parameters]
+
+    def changed(self) -> bool:
+        return any(self._empty) or _entries(self._tables) != self._entries
+
+    def restore(self) -> None:
+        for module, kind in self.classes.items():
             if type(module) is not kind:
                 module.__class__ = kind
-        # An unchanged table is left alone, since some are read-only.
-        for table, content in (each for each in saved if _changed(*each)):
-            table.clear()
-            table.update(content)
-        for parameter, requires_grad, grad in parameters:
+        if self.changed():
+            saved = zip_longest(self._tables + self._empty, self._contents, fillvalue={})
+            for table, content in saved:
+                # An unchanged table is left alone, since some are read-only.
+                if (table or content) and _entries([table]) != _entries([content]):
+                    table.clear()
+                    table.update(content)
+        for parameter, requires_grad, grad in self._parameters:
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad_(requires_grad)
             parameter.grad = grad
 
 
-def _changed(table: dict[Any, Any], content: dict[Any, Any]) -> bool:
-    if not table and not content:
-        return False
-    return list(table) != list(content) or any(table[key] is not content[key] for key in content)
+def _entries(tables: Sequence[dict[Any, Any]]) -> tuple[list[int], ...]:
+    """The identities of their keys and values."""
+    parts = tables, map(methodcaller("values"), tables)
+    return tuple(list(map(id, chain.from_iterable(each))) for each in parts)
 
 
 class SavedWeights:
