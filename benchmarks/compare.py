@@ -36,15 +36,18 @@ for task, own in wide.groupby("stratum"):
 
 def comparisons() -> Iterator[dict[str, object]]:
     with tempfile.TemporaryDirectory() as folder:
-        home, times = Path(folder), []
-        for items in (ITEMS, 10 * ITEMS):
-            _rows(items).to_csv(table := home / f"{items}.csv", index=False)
-            ours = _compared(home / f"run-{items}", table)
-            baseline = _run(_SCRIPT, table)[0]
-            times.append(ours["seconds"])
-            rival = {"baseline_seconds": baseline, "ratio": round(baseline / times[-1], 2)}
-            growth = {"growth": round(times[1] / times[0], 2)} if len(times) > 1 else {}
-            yield {"input": "a CSV", "rows": items * ARMS, **ours, **rival, **growth}
+        home = Path(folder)
+        _rows(ITEMS).to_csv(home / "rows.csv", index=False)
+        first, baseline = (
+            _compared(home / "run", home / "rows.csv"),
+            _run(_SCRIPT, home / "rows.csv")[0],
+        )
+        rival = {"baseline_seconds": baseline, "ratio": round(baseline / first["seconds"], 2)}
+        yield {"input": "a CSV", "rows": ITEMS * ARMS, **first, **rival}
+        _rows(10 * ITEMS).to_csv(home / "rows.csv", index=False)
+        ours = _compared(home / "run-larger", home / "rows.csv")
+        growth = round(ours["seconds"] / first["seconds"], 2)
+        yield {"input": "a CSV", "rows": 10 * ITEMS * ARMS, **ours, "growth": growth}
         ours = _compared(home / "run-logs", *_write_logs(home, _rows(ITEMS)))
         yield {"input": "the harness's folders", "rows": ITEMS * ARMS, **ours}
 

@@ -81,9 +81,10 @@ def files_under(folder: Path) -> list[Path]:
 def _kind(path: Path) -> str | None:
     if not path.is_file():
         return None
-    if path.suffix == ".eval" or _SAMPLES.fullmatch(path.name):
-        return "inspect" if path.suffix == ".eval" else "samples"
-    if path.suffix not in (".json", ".jsonl"):
+    suffix = path.suffix.lower()
+    if suffix == ".eval" or _SAMPLES.fullmatch(path.name):
+        return "inspect" if suffix == ".eval" else "samples"
+    if suffix not in (".json", ".jsonl"):
         return None
     try:
         with path.open("rb") as file:
@@ -148,6 +149,10 @@ def _harness_log(path: Path, fields: Mapping[str, str], results: Mapping[str, An
     for metric, values in rows.groupby("metric")["value"]:
         name, _, own = str(metric).partition(",")
         theirs = reported.get(f"{name},{own or 'none'}")
+        kinds = set(map(type, values.tolist()))
+        if str in kinds and kinds & {int, float}:
+            text = next(each for each in values if isinstance(each, str))
+            raise InputError(f"{path} has {text[:40]!r} among the numbers of '{name}'. Correct it.")
         if not _are_numbers(values) or name in _NO_MEANS:
             left_out.add(str(metric))
         elif not cut_off and (note := _disagreement(path, metric, values.astype(float), theirs)):

@@ -109,6 +109,7 @@ def test_another_version_of_a_task_is_refused_until_its_items_are_paired(home):
         (lambda lines: [*lines[:9], lines[9][:50]], "cut off: it has 9 whole lines of the 24"),
         (lambda lines: lines[:9], "cut off: it has 9 whole lines of the 24"),
         (lambda lines: [lines[0][:50], "\n", *lines[1:]], "damaged: line 1"),
+        (lambda lines: [lines[0].replace('"acc": ', '"acc": "n/a", "was": '), *lines[1:]], "'n/a'"),
         (lambda lines: [], "empty or cut off"),
         (lambda lines: lines * 2, "line 25: doc_id 0 comes a second time"),
     ],

@@ -10,6 +10,7 @@ import statsmodels.api as sm
 import tables
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from scipy import stats
 from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.multitest import multipletests
@@ -115,6 +116,18 @@ def test_holm_across_strata_is_shown_beside_each_verdict():
     assert len(lucky) == (p <= 0.025).sum() > 0
     assert all("fails Holm's correction for the 57" in each.reason for each in lucky)
     assert f"{len(lucky)} are supported, and 0 remain" in result.notes[-1]
+
+
+def test_a_forest_of_many_strata_draws_each_treatments_interval():
+    values = np.random.default_rng(0).normal(size=(6, 7, 5))
+    roles, units = ["baseline", *["treatment"] * 5], ("stratum", "item")
+    arms = (tables.arm(str(n), role, values[n], units) for n, role in enumerate(roles))
+    result = nnassay.compare(tables.table(*arms), 1, claim="equivalent")
+    _, second = result._page.figures
+    second.panels[0].draw(axes := Figure().add_subplot())
+    drawn = [tuple(line[:, 0]) for line in axes.collections[0].get_segments()]
+    assert drawn == [(each.low, each.high) for each in result.findings if each.where["arm"] == "5"]
+    assert [each.get_xdata()[0] for each in axes.lines if each.get_label() == "margin"] == [1, -1]
 
 
 def test_lost_answers_are_refused_filled_against_the_claim_or_counted():

@@ -1,6 +1,7 @@
 """What a comparison understood of its input, and its report."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -9,6 +10,9 @@ from nnassay import stats
 from nnassay.assays.compare._claims import OVERALL
 from nnassay.evidence import Role
 from nnassay.report import (
+    COLOURS,
+    SHADES,
+    SHAPES,
     Figure,
     Intervals,
     Page,
@@ -18,6 +22,7 @@ from nnassay.report import (
     listed,
     paged,
     python_call,
+    wrapped,
 )
 from nnassay.runs import Manifest
 from nnassay.verdicts import Claim, Judgement
@@ -41,6 +46,7 @@ _QUESTIONS = {
 }
 _FEW_STRATA = 6
 _STRATA_A_PANEL = 60
+_ARMS_A_PANEL = 4
 _MOST_FORESTS = 8
 _MOST_NAMED = 5
 
@@ -115,7 +121,10 @@ def _figures(arms: pd.DataFrame, tests: pd.DataFrame, claims: dict[str, Claim]) 
         forests = [*_forests(tests, claims)]
         if len(forests) > _MOST_FORESTS:
             caption += f" {_MOST_FORESTS} of {len(forests)} panels are drawn; the tables hold all."
-        return paged("contrasts", caption, forests[:_MOST_FORESTS])
+        return [
+            Figure(f"contrasts-{place + 1}" if place else "contrasts", caption, [forest])
+            for place, forest in enumerate(forests[:_MOST_FORESTS])
+        ]
     titled = arms["stratum"].nunique() > 1
     levels = [
         Intervals(stratum if titled else "", rows.assign(label=rows["arm"]), metric)
@@ -131,20 +140,58 @@ def _figures(arms: pd.DataFrame, tests: pd.DataFrame, claims: dict[str, Claim]) 
     ]
 
 
-def _forests(tests: pd.DataFrame, claims: dict[str, Claim]) -> Iterator[Intervals]:
-    """A line for each stratum, under the overall mean."""
+def _forests(tests: pd.DataFrame, claims: dict[str, Claim]) -> Iterator["_Forest"]:
     ordered = tests.sort_values("stratum", key=lambda names: names != OVERALL, kind="stable")
-    for (_, arm, control), rows in ordered.groupby(["metric", "arm", "control"]):
-        for start in range(0, len(rows), _STRATA_A_PANEL):
-            own = rows.iloc[start : start + _STRATA_A_PANEL]
-            yield _gaps(f"{arm} against {control}", own.assign(label=own["stratum"]), claims)
+    for (metric, control), rows in ordered.groupby(["metric", "control"]):
+        lines, arms = (rows[name].factorize()[0] for name in ("stratum", "arm"))
+        for _, own in rows.groupby([arms // _ARMS_A_PANEL, lines // _STRATA_A_PANEL]):
+            yield _Forest(f"Against {control}", own, claims[metric])
+
+
+@dataclass(frozen=True)
+class _Forest:
+    """A line for each stratum, under the overall mean, with a marker for each treatment."""
+
+    title: str
+    rows: pd.DataFrame
+    claim: Claim
+
+    @property
+    def height(self) -> float:
+        return 0.75 + (0.12 + 0.02 * self.rows["arm"].nunique()) * self.rows["stratum"].nunique()
+
+    def draw(self, axes: "Axes") -> None:
+        (lines, strata), (places, arms) = (self.rows[c].factorize() for c in ("stratum", "arm"))
+        for place, (arm, marker) in enumerate(zip(arms, SHAPES, strict=False)):
+            own, colour = self.rows[places == place], SHADES[place]
+            y = lines[places == place] + 0.2 * (place - (len(arms) - 1) / 2)
+            axes.hlines(y, own["low"], own["high"], color=colour, linewidth=0.7)
+            axes.plot(own["estimate"], y, marker, color=colour, label=arm, ms=2.2)
+        axes.axvline(0, color=COLOURS["baseline"], linewidth=0.5, zorder=1)
+        for bar in _bars(self.claim):
+            axes.axvline(bar, color="black", linestyle="--", linewidth=0.8, label="margin")
+        # Plain text, since so many ticks take seconds to lay out.
+        side = axes.get_yaxis_transform()
+        for line, name in enumerate(strata):
+            label = name if len(name) <= 30 else f"{name[:14]}…{name[-15:]}"
+            axes.text(-0.02, line, label, transform=side, ha="right", va="center", size=7)
+        between = [line + 0.5 for line in range(len(strata) - 1)]
+        axes.hlines(between, 0, 1, transform=side, color="#E6E6E6", linewidth=0.5, zorder=0)
+        label = wrapped(f"{self.claim.metric}, minus the control's", 36)
+        axes.set(xlabel=label, ylim=(len(strata) - 0.5, -0.5), yticks=[])
+        axes.locator_params(axis="x", nbins=5)
+
+
+def _bars(claim: Claim) -> tuple[float, ...]:
+    if claim.direction == "within":
+        return claim.margin, -claim.margin
+    return (-claim.margin if claim.direction == "below" else claim.margin,)
 
 
 def _gaps(title: str, rows: pd.DataFrame, claims: dict[str, Claim]) -> Intervals:
     claim = claims[rows["metric"].iloc[0]]
-    bar = -claim.margin if claim.direction == "below" else claim.margin
     kind = _Band if claim.direction == "within" else Intervals
-    return kind(title, rows, f"{claim.metric}, minus the control's", (bar, "margin"))
+    return kind(title, rows, f"{claim.metric}, minus the control's", (_bars(claim)[0], "margin"))
 
 
 class _Band(Intervals):
