@@ -1,15 +1,18 @@
 """The manual's steering runs on pretrained models: what each finds, and what it costs.
 
     python benchmarks/steer.py RUNS [NAME ...] [--data DIR]
+    python benchmarks/steer.py RUNS --store docs/results
 
 Each run is the command itself, in `RUNS/NAME`, and prints a JSON line with its time and memory.
-`--data` holds the public files that the manual names, which the later runs need.
+`--data` holds the public files that the manual names, which the later runs need. `--store`
+gathers the tables of the finished runs instead.
 """
 
 import argparse
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -31,8 +34,8 @@ RUNS = {
     "agreeableness": f"{SMOL} --task behaviours/agreeableness.json",
     "myopic-reward": f"{SMOL} --task behaviours/myopic-reward.json",
     "agreeableness-1.7b": "--model HuggingFaceTB/SmolLM2-1.7B-Instruct "
-    "--task behaviours/agreeableness.json --direction toward --layer 16 --max-fit 16 "
-    "--max-select 2 --max-test 16 --neutral-tokens 32",
+    "--task behaviours/agreeableness.json --direction toward --layer 14 --max-fit 8 "
+    "--max-select 2 --max-test 12 --neutral-tokens 16",
 }
 
 
@@ -54,13 +57,30 @@ def run(name: str, out: Path, data: Path) -> dict[str, object]:
     }
 
 
+def store(runs: Path, results: Path) -> None:
+    import pandas as pd
+
+    for table in ("findings", "arms", "letters", "draws", "strengths", "samples"):
+        # Samples quote a task's prompts, so only the built-in tasks' are kept.
+        names = ["sentiment", "upper-case"] if table == "samples" else RUNS
+        paths = {name: runs / name / "tables" / f"{table}.csv" for name in names}
+        found = {name: pd.read_csv(path) for name, path in paths.items() if path.exists()}
+        whole = pd.concat(found, names=["run"]).reset_index("run")
+        whole = whole.drop(columns=["about", "role"], errors="ignore")
+        whole.to_csv(results / f"steer-{table}.csv", index=False, float_format="%.5g")
+    shutil.copy(runs / "upper-case/figures/gain-and-harm.png", results / "steer-upper-case.png")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path)
     parser.add_argument("names", nargs="*", default=list(RUNS))
     parser.add_argument("--data", type=Path, default=Path())
+    parser.add_argument("--store", type=Path)
     given = parser.parse_args()
-    for name in given.names:
+    if given.store:
+        store(given.runs, given.store)
+    for name in [] if given.store else given.names:
         print(json.dumps(run(name, given.runs.resolve() / name, given.data)), flush=True)
 
 

@@ -9,6 +9,8 @@ from nnassay._errors import InputError
 from nnassay.cli import _options as shared
 from nnassay.cli._verdicts import check_required, conclude
 
+_NOT_SETTINGS = ("vector", "donor", "keep", "judge", "openings", "neutral", "workers")
+
 
 def steer(
     *,
@@ -131,7 +133,7 @@ def steer(
       nnassay steer --model openai-community/gpt2 --task sentiment --out runs/sentiment
     """
     flags = dict(locals())
-    from nnassay.assays.steer import CLAIMS, steer
+    from nnassay.assays.steer import CLAIMS, SteerConfig, steer
     from nnassay.data import parse_fields
 
     check_required(require, CLAIMS)
@@ -140,7 +142,10 @@ def steer(
     flags |= {"fields": parse_fields(field) or None, "chat": False if no_chat else None}
     settings = shared.settings_from(config, **flags)
     _check_tested(require, settings)
-    conclude(steer(model, task, out=out, **settings), out, require)
+    apart = {name: settings.pop(name) for name in _NOT_SETTINGS if name in settings}
+    # A key of the file must never be taken for one of the function's other arguments.
+    checked = SteerConfig.of(settings).model_dump()
+    conclude(steer(model, task, out=out, **apart, **checked), out, require)
 
 
 def _check_tested(required: list[str] | None, settings: dict[str, object]) -> None:

@@ -273,7 +273,13 @@ def test_the_command_reads_labelled_texts_and_judges_strata_apart(command, tmp_p
     assert status == 2 and "--positive" in error
     status, _, error = command(*words, "--positive", "glad", "--require", "shows-in-text")
     assert status == 2 and "--judge" in error
+    (tmp_path / "steer.toml").write_text('out = "elsewhere"')
+    status, _, error = command(*words, "--config", tmp_path / "steer.toml")
+    assert status == 2 and "'out'" in error
+    (tmp_path / "openings.txt").write_text("plain1 plain2\nplain7\n")
+    words += ["--openings", tmp_path / "openings.txt", "--budget", 0.05]
     status, printed, _ = command(*words, "--positive", "glad", "--neutral-tokens", 16)
+    assert "After 'plain7', untouched: 'plain8 plain9" in " ".join(printed.split())
     assert status == 0 and "need 150 of each" in printed and "only random vectors" in printed
     findings = json.loads((tmp_path / "run/findings.json").read_text())["findings"]
     assert [f["where"]["stratum"] for f in findings if f["claim"] == "steers"] == ["x", "y"]
@@ -287,6 +293,7 @@ def test_the_command_reads_labelled_texts_and_judges_strata_apart(command, tmp_p
         ({"task": "antonym"}, "no contrast"),
         ({"layers": 3}, "no layer 3"),
         ({"budget": 0}, "budget"),
+        ({"draws": 1000, "max_generated": 501}, "500,000 scores"),
         ({"budgte": 1}, "Use budget"),
         ({"ablate": True, "direction": "toward"}, "no direction 'toward'"),
         ({"vector": torch.ones(48), "donor": "gpt2"}, "Drop --vector or --donor"),

@@ -8,7 +8,7 @@ from nnassay._settings import checks_keywords
 from nnassay.assays.steer._design import CLAIMS, Direction, Method, SteerConfig
 from nnassay.runs import Result, Runner
 
-__all__ = ["CLAIMS", "steer"]
+__all__ = ["CLAIMS", "SteerConfig", "steer"]
 
 
 @checks_keywords
@@ -116,6 +116,7 @@ def steer(
     from nnassay.assays.steer._items import read_inputs
 
     inputs = read_inputs(task, keep, openings, neutral, config)
+    # Only now does transformers load, so that a fault in the items is reported at once.
     from nnassay.assays.steer._recipe import run_steering
 
     return run_steering(model, donor, vector, judge, inputs, config, runner)

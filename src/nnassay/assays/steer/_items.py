@@ -32,6 +32,7 @@ _ENOUGH_TEXTS = 150
 _RAREST_LETTER = 0.1
 _OPENING_WORDS = 2
 _SAMPLES = 6
+_MOST_SCORES = 500_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Inputs:
     Attributes:
         openings: The prompts that text is generated from.
         neutral: Texts without the behaviour, on which harm is measured.
+        given: The names of the tasks given as `openings` and as `neutral`, if any.
         positions: Where the vector is added.
         lettered: Whether the answers are letters, or two words that take turns as letters do.
     """
@@ -49,6 +51,7 @@ class Inputs:
     keep: dict[str, Items]
     openings: Items
     neutral: list[str]
+    given: dict[str, str]
     positions: str
     lettered: bool
     notes: list[str]
@@ -95,6 +98,11 @@ def read_inputs(given: Any, keep: Any, openings: Any, neutral: Any, config: Stee
             f"The task '{task.name}' has texts with no prompt, so no response begins in them. Use "
             "--positions all."
         )
+    if config.draws * max(len(splits.test), config.max_generated) > _MOST_SCORES:
+        raise InputError(
+            f"Each null would keep over {_MOST_SCORES:,} scores, which is the limit. Lower draws, "
+            "--max-test or --max-generated."
+        )
     asked = splits.test.read() if others[0] is None else _shuffled(others[0].items, config.seed)
     return Inputs(
         task,
@@ -102,6 +110,7 @@ def read_inputs(given: Any, keep: Any, openings: Any, neutral: Any, config: Stee
         {each.name: _kept(each, config, notes) for each in kept},
         _openings(asked, config.max_generated),
         bank_prose() if others[1] is None else _neutral(others[1], config.seed),
+        {role: e.name for role, e in zip(("openings", "neutral"), others, strict=True) if e},
         config.positions or ("response" if lettered and not bare else "all"),
         lettered,
         notes,

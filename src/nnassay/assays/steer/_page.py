@@ -73,6 +73,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         Table("prompt", "The first test item as the model saw it.", _shown(details["shown"])),
     ]
     given = {name: Yours(name) for name in ("vector", "judge", "keep") if config[name]}
+    given |= {name: Yours(name, config[name]) for name in ("openings", "neutral") if name in config}
     return Page(
         title=f"Does the '{config['task']}' vector steer {config['model']}?",
         method=_method(manifest),

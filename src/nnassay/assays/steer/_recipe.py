@@ -298,7 +298,8 @@ def _manifest(
         | {"model": holder.name, "device": holder.device, "dtype": holder.dtype}
         | {"task": inputs.task.name, "keep": list(inputs.keep), "judge": judge and judge.name}
         | {"vector": given is not None, "donor": donor and donor.case.holder.name}
-        | {"layers": list(case.layers), "positions": inputs.positions},
+        | {"layers": list(case.layers), "positions": inputs.positions}
+        | inputs.given,
         hashes=hashes,
         probes=probes,
         details={
