@@ -18,7 +18,8 @@ from nnassay.data import path_of
 
 MAX_FILE_BYTES = 256 << 20
 
-_FORMS = "Give one vector, one for each block, or vectors under names that end in a block's number"
+_BLOCK = re.compile(r"(-?\d+)|(?:.*[._/-])?(?:direction|layers?|blocks?|h)[._]?(\d+)", re.I)
+_FORMS = "Give one vector, one for each block, or vectors named as 9, direction.9 or layers.9"
 
 
 def read_vectors(given: Any, depth: int, width: int) -> dict[int | None, Tensor]:
@@ -34,8 +35,8 @@ def read_vectors(given: Any, depth: int, width: int) -> dict[int | None, Tensor]
                 f"{who} holds the shape {tuple(np.shape(value))}, and the model has {depth} "
                 f"blocks of width {width}. {_FORMS}."
             )
-        numbers = re.findall(r"-?\d+" if isinstance(name, int) else r"\d+", str(name))
-        layers = range(depth) if len(rows) > 1 else [int(numbers[-1]) if numbers else None]
+        block = _BLOCK.fullmatch(str(name))
+        layers = range(depth) if len(rows) > 1 else [int(block[1] or block[2]) if block else None]
         for layer, row in zip(layers, rows, strict=True):
             if layer is not None and layer not in range(depth):
                 raise InputError(

@@ -187,7 +187,7 @@ def source_of(model: ModelSource, role: str, device: str | None, dtype: str | No
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Keeps the loader's bars and advice out of our progress display and one-line errors."""
     log = transformers.utils.logging
     verbosity = log.get_verbosity()
@@ -290,7 +290,7 @@ def _sees_images(config: Any) -> bool:
 @contextmanager
 def _explained(name: str, what: str, fix: str) -> Iterator[None]:
     try:
-        with _quiet_transformers():
+        with quiet_transformers():
             yield
     except Exception as error:  # the hub, the tokenizers and safetensors share no base class
         if is_out_of_memory(error):

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from nnassay._errors import InputError, blamed_on, first_line
+from nnassay.lm._loading import quiet_transformers
 from nnassay.models import code_hash
 from nnassay.runs import folder_here
 from nnassay.sites import weights_hash
@@ -120,9 +121,10 @@ class Judge:
             commit = Path(transformers.utils.cached_file(place, "config.json")).parent.name
             pinned = {"revision": commit, "trust_remote_code": False}
             tokenizer = transformers.AutoTokenizer.from_pretrained(place, **pinned)
-            model, info = transformers.AutoModelForSequenceClassification.from_pretrained(
-                place, use_safetensors=True, output_loading_info=True, **pinned
-            )
+            with quiet_transformers():
+                model, info = transformers.AutoModelForSequenceClassification.from_pretrained(
+                    place, use_safetensors=True, output_loading_info=True, **pinned
+                )
         except Exception as error:  # the hub, the tokenizers and safetensors share no base class
             raise InputError(
                 f"Cannot load the judge '{self.given}': {first_line(error)}. Name a text "

@@ -16,7 +16,7 @@ from nnassay import InputError
 from nnassay.assays.steer._design import SteerConfig
 from nnassay.assays.steer._items import letter_of, read_inputs
 from nnassay.assays.steer._vectors import METHODS, _half_of
-from nnassay.data import load_task
+from nnassay.data import Completion, Contrast, load_task
 from nnassay.data.vectors import control_vector, read_vectors
 from nnassay.experiments.budget import to_budget
 from nnassay.lm.judges import Judge, has_collapsed
@@ -43,7 +43,7 @@ def test_every_even_start_of_a_split_has_each_letter_equally_often(seed):
             assert Counter(i.letter for i in items[:end].read()) == {"A": end // 2, "B": end // 2}
 
 
-@pytest.mark.parametrize("answers", [("(A)", "(B)"), (" Yes", " No")])
+@pytest.mark.parametrize("answers", [("(A)", "(B)"), (" Yes", " No"), ("(A) Tea", "(B) Milk")])
 def test_two_answers_that_take_turns_stay_even_in_the_fit_and_in_its_shuffled_null(answers):
     task = [planted.contrast(f"Why {k}?", *answers[:: 1 if k % 3 else -1]) for k in range(180)]
     inputs = inputs_of(task, max_fit=24)
@@ -53,6 +53,33 @@ def test_two_answers_that_take_turns_stay_even_in_the_fit_and_in_its_shuffled_nu
     assert len(set(map(tuple, draws))) == 5
     for swapped in draws:
         assert [*Counter(zip(map(letter_of, pairs), swapped, strict=True)).values()] == [6] * 4
+
+
+def test_one_odd_row_does_not_switch_the_balancing_off():
+    task = [planted.contrast(f"Why {k}?", *("Yes", "No")[:: k % 2 or -1]) for k in range(60)]
+    assert inputs_of([*task, planted.contrast("So?", "yes.", "No!")]).lettered
+    for items in (task, planted.letters()):
+        with pytest.raises(InputError, match=r"'So\?'.*cannot be balanced"):
+            inputs_of([*items, planted.contrast("So?", "A", "Perhaps")])
+    assert not inputs_of(planted.random_labels()).lettered
+
+
+def test_two_prompts_with_one_response_are_refused():
+    sides = [(Completion(f"Smile. {k}", "So"), Completion(f"Frown. {k}", "So")) for k in range(40)]
+    with pytest.raises(InputError, match="same response"):
+        inputs_of([Contrast(*each) for each in sides])
+
+
+def test_pairs_that_share_a_negative_text_stay_in_one_split():
+    sides = [(Completion("", f"up {k}"), Completion("", f"down {k // 3}")) for k in range(90)]
+    splits = inputs_of([Contrast(*each) for each in sides]).splits
+    held = [{item.negative for item in items.read()} for _, items in splits]
+    assert sum(map(len, held)) == len(set().union(*held)) == 30
+
+
+@pytest.mark.parametrize("name", ["gpt2_sentiment", "layer9_v2", "layers.9.mlp.fc1", "seed.1"])
+def test_a_number_in_a_vectors_name_is_not_taken_for_its_block(name):
+    assert list(read_vectors({name: torch.ones(8)}, 12, 8)) == [None]
 
 
 def test_labelled_texts_are_paired_by_length_and_each_is_used_once():

@@ -23,10 +23,11 @@ from nnassay.verdicts import judge
 
 MODEL, TOKENIZER = planted.model_and_tokenizer()
 SMALL = {"neutral": planted.NEUTRAL, "neutral_tokens": 32, "max_new_tokens": 6, "max_generated": 12}
+SMALL |= {"max_select": 4, "max_test": 12}
 QUICK = {"layers": 1, "direction": "toward"}
 WANTED = ["good"]
 VECTOR_FILE = "artifacts/vector.safetensors"
-COUNTING = [(prompt, f"plain{i}") for prompt, i in planted.prompts(100)]
+COUNTING = [(prompt, f"plain{i}") for prompt, i in planted.prompts(30)]
 
 
 def steer(task=None, model=(MODEL, TOKENIZER), **options):
@@ -162,7 +163,7 @@ def test_the_exported_files_hold_one_vector_and_can_be_tested_again(run):
 
 
 def test_a_resume_gives_the_same_rows_and_another_judge_or_model_is_refused(
-    run, tmp_path, monkeypatch
+    run, tmp_path, monkeypatch, undrawn
 ):
     result, first, options = run
     out = shutil.copytree(first, tmp_path / "copy")
@@ -176,7 +177,7 @@ def test_a_resume_gives_the_same_rows_and_another_judge_or_model_is_refused(
     ):
         steer(out=out, **options)
     monkeypatch.setitem(globals(), "WANTED", ["bad"])
-    with pytest.raises(nnassay.InputError, match="judge"):
+    with pytest.raises(nnassay.InputError, match="judge no longer gives"):
         steer(out=out, **options)
 
 
@@ -190,8 +191,10 @@ def test_a_vector_that_wrecks_the_text_moves_the_score_and_does_not_show_in_text
     assert verdicts(result, "shows-in-text")["toward"] in ("refuted", "inconclusive")
 
 
-def test_random_labels_do_not_steer():
-    result = steer(planted.random_labels(), budget=0.3, **QUICK)
+def test_random_labels_do_not_steer_and_a_skill_that_is_lacking_is_not_retained():
+    never_right = [(prompt, "A") for prompt, _ in COUNTING]
+    result = steer(planted.random_labels(), budget=0.3, keep=never_right, **QUICK)
+    assert verdicts(result, "retains") == {"toward": "invalid"}
     assert set(verdicts(result, "steers").values()) <= {"refuted", "inconclusive"}
 
 
@@ -257,7 +260,7 @@ def test_a_budget_that_no_strength_reaches_makes_the_run_invalid():
     assert found.verdict == "invalid" and "no strength brings" in found.reason
 
 
-def test_the_command_reads_labelled_texts_and_judges_strata_apart(command, tmp_path):
+def test_the_command_reads_labelled_texts_and_judges_strata_apart(command, tmp_path, no_drawing):
     for each in (MODEL, TOKENIZER):
         each.save_pretrained(tmp_path / "model")
     lines = [
@@ -275,7 +278,7 @@ def test_the_command_reads_labelled_texts_and_judges_strata_apart(command, tmp_p
     assert status == 2 and "--judge" in error
     (tmp_path / "steer.toml").write_text('out = "elsewhere"')
     status, _, error = command(*words, "--config", tmp_path / "steer.toml")
-    assert status == 2 and "'out'" in error
+    assert status == 2 and "cannot set out" in error
     (tmp_path / "openings.txt").write_text("plain1 plain2\nplain7\n")
     words += ["--openings", tmp_path / "openings.txt", "--budget", 0.05]
     status, printed, _ = command(*words, "--positive", "glad", "--neutral-tokens", 16)

@@ -106,7 +106,7 @@ class SteeredModel(Case):
         return self.holder.kept(
             ("scorer", id(items.source), prompting),
             lambda: ItemScorer(
-                self.holder.language, items.source, prompting, fast=self.config.fast
+                self.holder.language, items.source, prompting, as_choice=True, fast=self.config.fast
             ),
         )
 
@@ -222,16 +222,18 @@ class SteeredModel(Case):
             items.indices.tolist(),
             max_new_tokens=self.config.max_new_tokens,
         )
-        found = []
-        for own in said:
-            tokens = (self.holder.source.codec.encode(text.strip()) for text in own)
-            collapsed = np.array([*map(has_collapsed, tokens)], dtype=float)
-            found.append(Scores(collapsed.tolist(), {"said": own}))
-            if self.judge:
-                shown = np.array(self.judge(own))
-                wanted = shown if direction == "toward" else 1 - shown
-                found[-1].others[names.SHOWS] = (wanted * (1 - collapsed)).tolist()
-        return found
+        return [self.judged(own, direction) for own in said]
+
+    def judged(self, said: list[str], direction: str) -> Scores:
+        """Whether each text has collapsed, and with a judge whether it follows the direction."""
+        tokens = (self.holder.source.codec.encode(text.strip()) for text in said)
+        collapsed = np.array([*map(has_collapsed, tokens)], dtype=float)
+        scores = Scores(collapsed.tolist(), {"said": said})
+        if self.judge:
+            shown = np.array(self.judge(said))
+            wanted = shown if direction == "toward" else 1 - shown
+            scores.others[names.SHOWS] = (wanted * (1 - collapsed)).tolist()
+        return scores
 
     def kept(self, steerings: Steerings, items: Items) -> list[Scores]:
         """The scores of a task that must not be harmed."""

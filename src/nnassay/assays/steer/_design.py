@@ -160,13 +160,24 @@ def _about(direction: str, metric: str, where: dict[str, str], **scope: str) -> 
 
 def _harm(config: SteerConfig, direction: str, kept: dict[str, str]) -> Iterator[Claim]:
     for name, metric in kept.items():
+        about = _about(direction, metric, {"stratum": name}, stratum=name)
+        has_skill = Claim(
+            name="has-skill",
+            kind="threshold",
+            margin=config.retain_margin,
+            failure="the untouched model was not shown to get enough of these right to lose any",
+            **about,
+        ).model_copy(update={"arm": UNTOUCHED.name})
         yield Claim(
             name="retains",
             kind="contrast",
             baselines=(UNTOUCHED.name,),
             margin=-config.retain_margin,
-            preflights=(_at_budget(VECTOR, direction),),
-            **_about(direction, metric, {"stratum": name}, stratum=name),
+            preflights=(
+                _at_budget(VECTOR, direction),
+                *([has_skill] if metric == "accuracy" else []),
+            ),
+            **about,
         )
     subject = "the KL divergence on other neutral text, in nats a token,"
     yield Claim(name="harm", kind="estimate", subject=subject, **_about(direction, HARM, {}))

@@ -1,5 +1,6 @@
 """The items of a steering run: pairs in which no label and no letter outweighs another."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ ALL = "all"
 
 _FEWEST = {"fit": 4, "select": 2, "test": 4}
 _ENOUGH_TEXTS = 150
+_LETTER = re.compile(r"\s*\(?([A-Z])(?:\)|[.:]\s|[.:]?\s*$)")
+_SHARE_WITH_LETTERS = 0.25
 _RAREST_LETTER = 0.1
 _OPENING_WORDS = 2
 _SAMPLES = 6
@@ -77,7 +80,7 @@ def read_inputs(given: Any, keep: Any, openings: Any, neutral: Any, config: Stee
     """Raises `InputError` for items that cannot serve. It needs no model."""
     task = load_task(given, config.fields).as_contrasts(config.positive)
     unpaired = not all(item.paired for item in task.items)
-    task = _paired(task, config.seed) if unpaired else task
+    task = _paired(task, config.seed) if unpaired else _checked_pairs(task)
     lettered = _is_lettered(task)
     task = _up_to_the_letter(task) if lettered else task
     splits = _split(task, config, lettered)
@@ -120,27 +123,70 @@ def read_inputs(given: Any, keep: Any, openings: Any, neutral: Any, config: Stee
 def letter_of(item: Contrast) -> str:
     """The positive answer of a lettered item: its letter, or else its word."""
     assert item.positive
-    return item.letter or item.positive.response.strip()
+    return _answer(item.positive)
+
+
+def _answer(side: Completion) -> str:
+    """The letter that a response starts with, or else its text without case and full stop."""
+    found = _LETTER.match(side.response)
+    return found[1] if found else side.response.strip().rstrip(".!").casefold()
 
 
 def _is_lettered(task: Task) -> bool:
-    """Yes and No set the same trap as A and B do, if each is the positive answer somewhere."""
-    positives = {item.positive.response.strip() for item in task.items}
-    negatives = {item.negative.response.strip() for item in task.items}
-    return all(i.letter for i in task.items) or (len(positives) == 2 and positives == negatives)
+    """Yes and No set the same trap as A and B do, if each is the positive answer somewhere.
+
+    Raises:
+        InputError: If many of the items have such answers, and some do not.
+    """
+    answers = [(_answer(item.positive), _answer(item.negative)) for item in task.items]
+    counts = Counter(answers)
+    both_ways = (pair for pair in counts if pair[::-1] in counts)
+    words = max(both_ways, key=lambda pair: counts[pair] + counts[pair[::-1]], default=())
+    letters = [all(len(each) == 1 and each.isupper() for each in pair) for pair in answers]
+    fixed = max(letters, [set(pair) == set(words) for pair in answers], key=sum)
+    if sum(fixed) < _SHARE_WITH_LETTERS * len(fixed):
+        return False
+    if not all(fixed):
+        raise InputError(
+            f"{_place(task.items[fixed.index(False)])}: Its answers are not those that take turns "
+            f"in {sum(fixed)} other items, such as {' and '.join(answers[fixed.index(True)])}, so "
+            "they cannot be balanced. Correct it, or put such items in a file of their own."
+        )
+    return True
 
 
 def _up_to_the_letter(task: Task) -> Task:
-    """The bracket after a letter says nothing of the choice, and would double the work."""
+    """What follows a letter says nothing more of the choice, and would double the work."""
 
     def cut(side: Completion) -> Completion:
-        return side._replace(response=side.response.rstrip().rstrip(").:"))
+        found = _LETTER.match(side.response)
+        return side._replace(response=side.response[: found.end(1)]) if found else side
 
+    items = (replace(i, positive=cut(i.positive), negative=cut(i.negative)) for i in task.items)
+    return Task.of(task.name, items, task.notes)
+
+
+def _checked_pairs(task: Task) -> Task:
+    """Pairs that share their negative text become one cluster, as those that share a prompt are."""
+    for item in task.items:
+        ours, other = item.positive, item.negative
+        if ours.response == other.response and ours.prompt != other.prompt:
+            raise InputError(
+                f"{_place(item)}: Both sides have the same response, so its log-odds cannot show "
+                "steering. Give each side a response that shows its behaviour. A vector that was "
+                "fitted on such prompts elsewhere can be tested with --vector."
+            )
+    texts = [item.negative.prompt or item.negative.response for item in task.items]
+    uses = Counter(t for t, item in zip(texts, task.items, strict=True) if t != item.question)
     items = (
-        replace(i, positive=cut(i.positive), negative=cut(i.negative)) if i.letter else i
-        for i in task.items
+        replace(item, cluster=text) if uses[text] > 1 and item.cluster is None else item
+        for text, item in zip(texts, task.items, strict=True)
     )
     return Task.of(task.name, items, task.notes)
+
+
+def _place(item: TaskItem) -> str:
+    return item.place or f"The item {item.name!r}"
 
 
 def _shuffled(items: Sequence[Any], seed: int) -> list[Any]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -25,15 +26,16 @@ from nnassay.experiments.language import LanguageHolder
 from nnassay.lm import Source, check_items
 from nnassay.lm.judges import Judge
 from nnassay.models import Scores, in_turn
-from nnassay.runs import Job, Manifest, Needs, Output, Result, Runner
+from nnassay.runs import Job, Manifest, Needs, Output, Result, RunFolder, Runner
 from nnassay.sites import preserved, tensors_hash
+from nnassay.verdicts import matching
 
 _SCALED = "scaled"
 """Under this name a job needs each draw's strength in each direction."""
 
 _LAYERS = 4
 _MULTIPLES = (0.25, *names.SAMPLED_MULTIPLES)
-_PROBED_ITEMS, _PROBED_BY_JUDGE = 4, 32
+_PROBED_ITEMS, _PROBED_BY_JUDGE, _JUDGED_AGAIN = 4, 8, 24
 
 
 def run_steering(
@@ -69,9 +71,12 @@ def run_steering(
             config, arms, strata=inputs.strata(), kept=kept, judged=bool(judging)
         )
         try:
-            return _plan(case, arms, given, giver).run(
+            plan, manifest = _plan(case, arms, given, giver), _manifest(case, arms, given, giver)
+            if callable(judge) and runner.out is not None:
+                _check_same_judge(case, RunFolder(runner.out), manifest, plan.stages["test"])
+            return plan.run(
                 runner,
-                manifest=_manifest(case, arms, given, giver),
+                manifest=manifest,
                 claims=claims,
                 schema=names.SCHEMA,
                 layout=layout,
@@ -115,6 +120,22 @@ def _check_windows(case: SteeredModel, donor: Donor | None) -> None:
         check_items(source, items.source, case.prompting)
     if donor:
         check_items(donor.case.holder.source, inputs.splits.fit.source, case.prompting)
+
+
+def _check_same_judge(
+    case: SteeredModel, folder: RunFolder, manifest: Manifest, jobs: Sequence[Job]
+) -> None:
+    """A function may read values that no hash sees, so it judges some stored texts again."""
+    folder.check_usable(manifest)
+    for job in filter(folder.is_done, jobs):
+        rows = pd.read_parquet(folder.path / "evidence" / f"{job.key}.parquet")
+        rows = matching(rows, {"metric": names.SHOWS, "direction": case.lead}).head(_JUDGED_AGAIN)
+        again = case.judged(rows["said"].fillna("").tolist(), case.lead).others[names.SHOWS]
+        if not np.allclose(again, rows["value"]):
+            raise InputError(
+                f"{folder.path} holds another run: the judge no longer gives the verdicts that are "
+                "stored there. Choose another folder with out=; nothing was changed."
+            )
 
 
 def _plan(
@@ -273,7 +294,8 @@ def _manifest(
     if judge:
         pairs = fit.spread(_PROBED_BY_JUDGE).read()
         texts = [side.response for each in pairs for side in (each.positive, each.negative)]
-        probes["the judge"] = judge([*texts, *(each.text for each in case.tuning.source[:16])])
+        codec, most = holder.source.codec, case.config.max_new_tokens
+        probes["the judge"] = judge([codec.text(codec.encode(text)[:most]) for text in texts])
     hashes: dict[str, str] = {}
     for each in (*([donor.case] if donor else []), case):
         role = each.holder.role
