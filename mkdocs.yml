@@ -20,6 +20,7 @@ nav:
   - Start: index.md
   - Assays:
       - Your own experiment: experiment.md
+      - Steer: steer.md
       - Graft a task vector: graft.md
       - Graft activations: graft-activations.md
       - Audit: audit.md

@@ -29,10 +29,10 @@ RUNS = {
     "donor-distilgpt2": f"--model distilbert/distilgpt2 {DONOR}",
     "donor-smollm2": f"{SMOL} {DONOR} --no-chat",
     "reviews": f"{GPT2} --task word-pairs/sentiment.json --judge {CLASSIFIER} "
-    "--judge-label positive --direction toward --layer 9 --max-select 2 --max-test 64 "
-    "--max-generated 24",
+    "--judge-label positive --direction toward --layer 9 --max-select 2 --max-test 50 "
+    "--max-generated 16",
     "agreeableness": f"{SMOL} --task behaviours/agreeableness.json",
-    "myopic-reward": f"{SMOL} --task behaviours/myopic-reward.json",
+    "myopic-reward": f"{SMOL} --task behaviours/myopic-reward.json --direction toward",
     "agreeableness-1.7b": "--model HuggingFaceTB/SmolLM2-1.7B-Instruct "
     "--task behaviours/agreeableness.json --direction toward --layer 14 --max-fit 8 "
     "--max-select 2 --max-test 12 --neutral-tokens 16",

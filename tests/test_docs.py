@@ -78,7 +78,16 @@ def before_reliance(request):
     runpy.run_path(str(ROOT / "examples/lora_overrides.py"))["main"](Path("lora-demo"))
 
 
-BEFORE = {"docs/graft.md": before_graft, "docs/reliance.md": before_reliance}
+def before_steer(request):
+    request.getfixturevalue("undrawn")
+    stand_in("openai-community/gpt2", tiny.model("gpt2"), tiny.tokenizer())
+
+
+BEFORE = {
+    "docs/graft.md": before_graft,
+    "docs/reliance.md": before_reliance,
+    "docs/steer.md": before_steer,
+}
 
 # What a page's prose says of its code, beyond the output that it shows.
 AFTER = {
@@ -97,6 +106,7 @@ AFTER = {
         "supported: interface-fails (stratum moved)" in printed
         and "disagree on the head 'recall'" in printed
     ),
+    "docs/steer.md": lambda names, printed: printed.startswith("The film was"),
     "docs/study-floating-point.md": lambda names, printed: (
         printed == "[10.0, 20.0, 30.0] [-1.0, 0.0, 500.0]\n"
     ),
