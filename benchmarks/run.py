@@ -22,6 +22,7 @@ BENCHMARKS = (
     "audit",
     "forecast",
     "reliance",
+    "checkpoints",
     "graft_activations",
     "choices",
     "compare",
