@@ -339,3 +339,28 @@ def test_an_empty_task_a_long_prompt_and_an_untestable_claim_are_refused(relianc
     assert "empty" in reliance("--task", tmp_path / "empty.csv")[2].replace("empty.csv", "")
     assert "the window of" in reliance("--task", tmp_path / "long.csv")[2]
     assert "no claim 'path-degraded'" in reliance("--require", "path-degraded")[2]
+
+
+def test_two_adapters_that_are_active_together_are_both_switched_off():
+    model = peft.get_peft_model(
+        base_model(), peft.LoraConfig(**LORA, init_lora_weights=False), mixed=True
+    )
+    model.add_adapter("second", peft.LoHaConfig(**LORA, init_weights=False))
+    model.set_adapter(["default", "second"])
+    strata = tasks(model.eval())
+    check_log_probs(nnassay.reliance((model, tiny.tokenizer()), strata, progress=False), model)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_biases_that_an_adapter_trained_are_not_left_in_the_base(tmp_path):
+    base = base_model(attention_bias=True)
+    base.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    known = replies(base)
+    adapted(peft.LoraConfig(**LORA, bias="all"), base).save_pretrained(tmp_path / "lora")
+    task = [(word, said) for word, (said, _) in known.items()]
+    result = nnassay.reliance(tmp_path / "base", task, adapter=tmp_path / "lora", progress=False)
+    found = result.evidence.query("arm == 'off' and metric == 'log-prob'").set_index("item")
+    assert found["value"].to_dict() == pytest.approx(
+        {w: p for w, (_, p) in known.items()}, abs=1e-3
+    )

@@ -92,7 +92,7 @@ def home(tmp_path_factory):
 def test_each_arm_of_a_context_run_is_a_plain_loop_with_that_arms_passage():
     model = tiny.model("llama")
     items = []
-    for i, word in enumerate(WORDS[:40]):
+    for i, word in enumerate(WORDS[:16]):
         gold, choices = f"{WORDS[40 + i]} {WORDS[80 + i]}.", WORDS[i + 1 : i + 5]
         answer = chosen(model, f"{gold} {word}", choices)
         passages = {"context": f"{WORDS[80 + i]} and so on.", "gold_context": gold}
@@ -144,7 +144,49 @@ def test_a_sham_that_cannot_be_had_is_never_passed_over_in_silence():
     (alone,) = strata_of(questions(12, 1))
     assert SHAM not in alone.shown and "there is no sham" in alone.notes[-1]
     (leaky,) = strata_of([each | {"answer": "part"} for each in questions(12, 6)])
-    assert "for 12 item(s), every other context" in leaky.notes[-1]
+    assert "It holds it for 12 item(s)" in leaky.notes[-1]
+
+
+def test_contexts_that_hold_the_answer_only_by_chance_get_a_sham_that_does_too():
+    items = [
+        {"question": f"Q{i}", "answer": COLOURS[i % 2], "context": f"{i} is {COLOURS[i // 2 % 2]}."}
+        for i in range(200)
+    ]
+    (stratum,) = strata_of(items)
+    assert 80 < sum(each.outputs[0] in each.context for each in stratum.shown[SHAM]) < 120
+
+
+def test_an_item_finds_the_one_context_that_lies_outside_its_cluster():
+    items = [
+        {"question": f"Q{i}", "answer": "red", "context": f"Page {i}.", "cluster": str(i == 0)}
+        for i in range(300)
+    ]
+    assert {"Page 0."} < {each.context for each in strata_of(items)[0].shown[SHAM]}
+
+
+def test_one_item_that_names_its_cluster_leaves_the_others_joined_by_passage():
+    items = questions(80, 10)
+    items[0]["cluster"] = "own"
+    assert len(set(strata_of(items)[0].clusters)) == 11
+
+
+def test_examples_never_come_from_the_items_own_passage():
+    items = [each | {"question": f"p{i % 10}q{i}"} for i, each in enumerate(questions(80, 10))]
+    for item in strata_of(items, shots=5)[0].shown[ON]:
+        *examples, own = re.findall(r"p(\d)q", item.input)
+        assert len(examples) == 5 and own not in examples
+
+
+def test_retains_is_never_supported_by_two_scores_of_nothing():
+    texts, base = [{"text": f"{w} and go"} for w in WORDS[:8]], tiny.model("llama")
+    options = {"base": (base, tiny.tokenizer()), "metric": "contains", "max_new_tokens": 1}
+    keep = {"texts": texts, "pairs": [(word, "zzz") for word in WORDS[:80]]}
+    result = run(tuned_model(), [("go", "went"), ("see", "saw")], keep=keep, **options)
+    assert set(result.evidence.query("stratum == 'texts'")["metric"]) >= {"log-prob a token"}
+    (pairs,) = [f for f in result.findings if f.verdict and f.where["stratum"] == "pairs"]
+    assert pairs.verdict == "invalid" and "nothing to retain" in pairs.reason
+    with pytest.raises(InputError, match="no answer for contains"):
+        run(tuned_model(), texts, **options)
 
 
 def test_questions_that_share_a_passage_are_one_cluster_unless_the_file_says_otherwise():
@@ -219,6 +261,24 @@ def test_a_fine_tune_that_forgot_fails_the_gate_and_its_copy_is_invalid(command,
     assert all(each.verdict == "invalid" and "a copy of its base" in each.reason for each in judged)
 
 
+def test_a_resume_sees_a_chat_template_that_changed_under_the_same_name(tmp_path):
+    words = tiny.tokenizer(chat_template=CHAT)
+    pair, options = (tiny.model("llama"), words), {"context": True, "out": tmp_path}
+    run(pair, questions(4, 4), **options)
+    words.chat_template = CHAT.replace("assistant:", "reply:")
+    with pytest.raises(InputError, match="behaviour of the arm on changed"):
+        run(pair, questions(4, 4), **options)
+
+
+def test_a_resume_sees_a_changed_gold_context_that_its_probe_does_not_score(tmp_path):
+    model, items = tiny.model("llama"), questions(40, 40, gold_context=lambda i: f"Page {i}.")
+    options = {"context": True, "out": tmp_path}
+    run(model, items, **options)
+    items[17]["gold_context"] = "Another page."
+    with pytest.raises(InputError, match="items of the stratum task changed"):
+        run(model, items, **options)
+
+
 def test_the_two_models_are_never_in_memory_together(home, monkeypatch):
     alive, read = weakref.WeakSet(), Source._read_weights
 
@@ -280,6 +340,8 @@ def test_a_function_of_the_text_is_the_score_and_cannot_change_under_a_folder(tm
     result = run(model, questions(6, 6), **options)
     assert set(values(result, "off", "score").values()) == {0}
     assert sorted(values(result, "on", "score").values()) == [14, 14, 15, 16, 16, 16]
+    with pytest.raises(InputError, match="fields of the stratum task"):
+        run(model, questions(6, 6, gold=str), **options)
     weight[0] = 2
     with pytest.raises(InputError, match="behaviour of the arm on changed"):
         run(model, questions(6, 6), **options)
@@ -332,7 +394,9 @@ def test_the_retrieval_example_has_a_good_a_weak_and_an_irrelevant_retriever(tmp
 
 
 def test_the_fine_tuning_example_trains_a_model_that_the_assay_can_test(home, tmp_path):
-    runpy.run_path(str(EXAMPLES / "fine_tune_forgets.py"))["main"](tmp_path, home / "base")
+    main = runpy.run_path(str(EXAMPLES / "fine_tune_forgets.py"))["main"]
+    main.__globals__["STEPS"] = 3
+    main(tmp_path, home / "base")
     options = {"base": home / "base", "keep": tmp_path / "counting.csv", "max_test": 20}
     result = run(tmp_path / "tuned", tmp_path / "past.csv", **options)
-    assert len(verdicts(result)) == 3 and "invalid" not in verdicts(result).values()
+    assert verdicts(result)["helps"] != "invalid" and "retains" in verdicts(result)

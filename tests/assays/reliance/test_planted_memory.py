@@ -107,9 +107,10 @@ def test_an_oracle_that_works_with_any_content_shows_no_failing_interface():
     ],
     ids=["accuracy", "the user's", "item by item"],
 )
-def test_logits_that_are_not_numbers_are_no_wrong_answers(metric):
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_logits_that_are_not_numbers_are_no_wrong_answers(metric, fault):
     model = WithMemory(0.9, 0.9)
-    model.memory.weight[100:] = torch.nan
+    model.memory.weight[100:] = fault
     assert set(verdicts(run(model, metric=metric)).values()) == {"invalid"}
 
 

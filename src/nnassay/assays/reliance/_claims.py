@@ -29,13 +29,16 @@ COLUMNS: dict[str, type] = {"head": str, "expected": str, "said": str, "note": s
 IDLE = "idle"
 """The metric of the switch's check: 1 if it changed no logit, and otherwise 0."""
 
+SHARES = ("accuracy", "contains", "f1")
+"""The metrics that lie between 0 and 1."""
+
 RETAINS, SHARE = "retains", "share-overridden"
 # Each of these estimates is the mean of the metric of its own name.
 HEAD_ACCURACY, SPOILS, MENDS, KL = "head-accuracy", "spoils", "mends", "kl-from-base"
 _SUBJECTS = {
     SPOILS: "of the items that are right without their context, the share that it spoils",
     MENDS: "of the items that are wrong without their context, the share that it mends",
-    KL: "the KL divergence from the base, in nats a token,",
+    KL: "a lower bound on the KL divergence from the base, in nats a token,",
 }
 
 
@@ -186,15 +189,24 @@ def diagnosis(stratum: str, arms: Collection[Arm], metric: str, margin: float) -
 
 
 def retains(stratum: str, metric: str, margin: float) -> Claim:
-    """On is no worse than off, by more than the margin."""
+    """On is no worse than off, by more than the margin. Off must have that much to lose."""
+    about = _about({"stratum": stratum}, metric)
+    able = Claim(
+        name="off-can-do-it",
+        kind="threshold",
+        arm=OFF.name,
+        margin=margin,
+        failure=f"off was not shown to score above {margin:g} here, so there is nothing to retain",
+        **about,
+    )
     return Claim(
         name=RETAINS,
         kind="contrast",
         arm=ON.name,
         baselines=(OFF.name,),
         margin=-margin,
-        preflights=(_switch_works(OFF.name),),
-        **_about({"stratum": stratum}, metric),
+        preflights=(_switch_works(OFF.name), *([able] if metric in SHARES else [])),
+        **about,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+from transformers import PreTrainedModel
 
 from nnassay._errors import InputError, blamed_on
 from nnassay._seeds import digest
@@ -157,6 +158,10 @@ def reliance_of_language_model(
         for kind, value in source.identity.items()
     }
     hashes |= {f"items of the stratum {each.name}": _digest(each) for each in strata}
+    for each in strata if callable(given.metric) else ():
+        # The user's function may read any field of an item's record.
+        records = [str(dict(item.record)) for item in each.shown[ON]]
+        hashes[f"fields of the stratum {each.name}"] = digest(records)
     described: dict[str, Any] = {role: source.name for role, source in named.items()}
     if config.template is None and all(each.word_pairs for each in strata):
         described["template"] = Template.DEFAULT
@@ -198,7 +203,10 @@ def _source(role: str, given: Any, config: LanguageConfig) -> Source:
     outer = given[0] if isinstance(given, tuple | list) and len(given) == 2 else None
     if not isinstance(outer, nn.Module):
         return source_of(given, role, config.device, config.dtype)
-    source = source_of((unwrap(outer), given[1]), role, config.device, config.dtype)
+    inner = unwrap(outer)
+    if hasattr(type(inner), "disable_adapter"):  # a PeftMixedModel does not name its base
+        inner = next((each for each in inner.modules() if isinstance(each, PreTrainedModel)), inner)
+    source = source_of((inner, given[1]), role, config.device, config.dtype)
     return replace(source, wrapper=outer)
 
 
@@ -221,7 +229,8 @@ def _condition(
     holder, prompting = holders.get(arm, holders[ON]), Prompting.of(stratum.prompting)
     items = items_of(list(_shown(stratum, arm)), stratum.name)
     items = items.tagged(item=[item.name for item in items.source])
-    match = partial(_judged, given.metric) if callable(given.metric) else given.metric or "exact"
+    named = stratum.metric if stratum.metric == given.metric else "exact"
+    match = partial(_judged, given.metric) if callable(given.metric) else named
     scoring = {"match": match, "as_choice": True, "per_length": config.per_length}
     # The fast path knows neither the user's own switch nor layers that come and go.
     plain = mode and holder is holders[ON] and (given.switch is not None or _loses_layers(holder))

@@ -31,7 +31,7 @@ MEANINGS = {name: f"{each.reading.capitalize()}." for name, each in CONTRASTS.it
     claims.HEAD_ACCURACY: "How often each of the add-on's heads is right.",
     claims.SPOILS: "How often the context turns a right answer into a wrong one.",
     claims.MENDS: "How often the context turns a wrong answer into a right one.",
-    claims.KL: "How far the model's predictions along each answer have moved from the base's.",
+    claims.KL: "At least how far the predictions along each answer have moved from the base's.",
 }
 # What the arms and the claims come to, for the two add-ons that have plainer words.
 _OF_CONTEXT = {
@@ -195,7 +195,7 @@ def _figures(
     bars = []
     for metric, rows in levels.groupby("metric", sort=False):
         rows = rows.assign(group=rows["stratum"], label=rows["arm"])
-        limits = (0, 1.02) if metric in ("accuracy", "contains", "f1") else None
+        limits = (0, 1.02) if metric in claims.SHARES else None
         panels = rows.groupby(rows["stratum"].factorize()[0] // _STRATA_A_PANEL)
         bars += [Bars("", each, metric, limits=limits) for _, each in panels]
     kept = config.get("keep", ())

@@ -1,9 +1,11 @@
 """Tasks as strata: the items to score, what each arm is shown, and which items are dependent."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from nnassay.assays.reliance._claims import (
     ON,
     ORACLE,
     SHAM,
+    SHARES,
     Given,
     LanguageConfig,
     check_strata,
@@ -39,7 +42,7 @@ YES_OR_NO = ("accuracy", "contains")
 
 PER_TOKEN = "log-prob a token"
 
-_SHAM_CANDIDATES = 200
+_SHAM_CANDIDATES, _DONORS_SAMPLED = 200, 50
 # Past this share of the items, one cluster leaves an interval almost no degrees of freedom.
 _LARGEST_CLUSTER = 0.25
 
@@ -129,14 +132,19 @@ def _parts(name: str, task: Task, *, alone: bool) -> list[tuple[str, Task]]:
 def _stratum(name: str, task: Task, given: Given, config: LanguageConfig, *, kept: bool) -> Stratum:
     if not task.items:
         raise InputError(f"The stratum '{name}' is empty. Give it items, or leave it out.")
-    metric = _metric(task, given.metric)
+    metric, notes = _metric(task, given.metric), list(task.notes)
+    if metric in ("contains", "f1") and not all(map(_answers, task.items)):
+        lack = f"'{name}' holds {task.kind.plural}, which have no answer for {metric} to match"
+        if not kept:
+            raise InputError(f"{lack}. Drop --metric, to give them their own score.")
+        metric = _metric(task, None)
+        notes.append(f"{lack}, so they have their own score.")
     margin = config.retain_margin if kept else config.margin
-    if metric in (*YES_OR_NO, "f1") and margin >= 1:
+    if metric in SHARES and margin >= 1:
         raise InputError(f"The margin cannot be {margin:g} for {metric}. Give less than 1.")
     as_chat = config.chat or config.system is not None
     word_pairs = task.kind is Item and given.base is None and not (config.context or as_chat)
     pool, tested = _divided(task, config)
-    notes = list(task.notes)
     if len(tested) < len(task.items):
         notes.append(
             f"{name}: {len(tested)} of {len(task.items)} items were scored; {len(pool)} served "
@@ -146,11 +154,11 @@ def _stratum(name: str, task: Task, given: Given, config: LanguageConfig, *, kep
     clusters = [labels[item.name] for item in tested]
     # Without a passage or a cluster, word pairs count one by one, as the graft counts them.
     plain = word_pairs and not any(item.context or item.cluster for item in task.items)
-    written, template = _written(task, pool, tested, config, word_pairs=word_pairs)
+    written, template = _written(task, pool, tested, labels, config, word_pairs=word_pairs)
     shown = {ON: written, OFF: written}
     if config.context:
         notes += _copying(name, tested)
-        shown |= _context_arms(name, task, written, labels, config.seed, notes, kept=kept)
+        shown |= _context_arms(name, task, written, labels, config, notes, kept=kept)
     chat = not word_pairs and config.chat is not False
     return Stratum(
         name,
@@ -188,6 +196,7 @@ def _written(
     task: Task,
     pool: Sequence[Any],
     tested: Sequence[Any],
+    clusters: Mapping[str, str],
     config: LanguageConfig,
     *,
     word_pairs: bool,
@@ -207,7 +216,14 @@ def _written(
     rng = np.random.default_rng(derive_seed(config.seed, task.digest, "examples"))
     written = []
     for item in tested:
-        examples = [pool[i] for i in rng.permutation(len(pool))[: config.shots]]
+        # A solved example from the item's own passage would hand that passage's facts to off.
+        drawn = (pool[i] for i in rng.permutation(len(pool)))
+        others = (each for each in drawn if clusters[each.name] != clusters[item.name])
+        if len(examples := list(islice(others, config.shots))) < config.shots:
+            raise InputError(
+                f"Only {len(examples)} example(s) lie outside the cluster of {item.name!r:.60}. "
+                "Give fewer --shots, or items on more passages."
+            )
         pairs = [Item(each.question.strip(), _answers(each)) for each in (*examples, item)]
         prompt = {"input" if task.kind is Item else "prompt": form.prompt(pairs)}
         written.append(replace(item, **prompt))
@@ -215,20 +231,18 @@ def _written(
 
 
 def _clusters(name: str, task: Task, tested: Sequence[Any], notes: list[str]) -> dict[str, str]:
-    """The task's own clusters. Unless its items name theirs, those that share a passage join."""
-    if any(item.cluster is not None for item in task.items):
-        named = {task.clusters[i.name]: i.cluster for i in task.items if i.cluster is not None}
-        return {item: named.get(first, first) for item, first in task.clusters.items()}
+    """The task's own clusters. Items that name none join those that share their passage."""
+    named = {task.clusters[i.name]: i.cluster for i in task.items if i.cluster is not None}
 
     def joined_by(*fields: str) -> dict[str, str]:
         linked = DisjointSet(task.clusters.values())
         firsts: dict[tuple[str, str], str] = {}
         for item in task.items:
             own = task.clusters[item.name]
-            for field in fields:
+            for field in () if own in named else fields:
                 if passage := " ".join((getattr(item, field) or "").split()):
                     linked.merge(own, firsts.setdefault((field, passage), own))
-        return {item: linked[first] for item, first in task.clusters.items()}
+        return {item: named.get(first, linked[first]) for item, first in task.clusters.items()}
 
     def largest(labels: Mapping[str, str]) -> int:
         return max(Counter(labels[item.name] for item in tested).values())
@@ -241,7 +255,7 @@ def _clusters(name: str, task: Task, tested: Sequence[Any], notes: list[str]) ->
             "into one cluster, so only items that share a gold context count as one."
         )
         return by_gold
-    if labels != task.clusters:
+    if labels != joined_by():
         count = len({labels[item.name] for item in tested})
         notes.append(
             f"{name}: items that share a passage count as one, so the {len(tested)} items are "
@@ -255,7 +269,7 @@ def _context_arms(
     task: Task,
     items: Sequence[Any],
     clusters: Mapping[str, str],
-    seed: int,
+    config: LanguageConfig,
     notes: list[str],
     *,
     kept: bool,
@@ -277,12 +291,19 @@ def _context_arms(
         if lacking:
             notes.append(f"{name}: {lacking} item(s) have no gold context, and keep their own.")
     donors = list(dict.fromkeys((i.context, clusters[i.name]) for i in task.items if i.context))
-    rng = np.random.default_rng(derive_seed(seed, task.digest, "sham"))
-    shams = [_sham(item, clusters[item.name], donors, rng) for item in items]
+    rng = np.random.default_rng(derive_seed(config.seed, task.digest, "sham"))
+    clean = _may_leave_answers_out(items, [text for text, _ in donors], config.margin)
+    shams = [_sham(item, clusters[item.name], donors, rng, clean=clean) for item in items]
     if any(item.context and not sham.context for item, sham in zip(items, shams, strict=True)):
         notes.append(f"{name}: there is no sham, as no other cluster has a context of its own.")
         return arms
-    if leaks := sum(_occurs(_answers(sham), sham.context) for sham in shams):
+    leaks = sum(_occurs(_answers(sham), sham.context) for sham in shams)
+    if not clean:
+        notes.append(
+            f"{name}: another item's context holds the answer about as often as the item's own, "
+            f"so the sham was drawn without regard to that. It holds it for {leaks} item(s)."
+        )
+    elif leaks:
         notes.append(
             f"{name}: for {leaks} item(s), every other context that was tried holds the answer "
             "too, and so does their sham."
@@ -290,17 +311,40 @@ def _context_arms(
     return arms | {SHAM: shams}
 
 
+def _may_leave_answers_out(items: Sequence[Any], contexts: Sequence[str], margin: float) -> bool:
+    """Whether the sham may shun contexts that hold the answer.
+
+    Where answers come from a small set, any context holds the right one by chance. A sham that
+    never does would lose even to irrelevant contexts, by as much as that chance.
+    """
+    sample = contexts[:: -(-len(contexts) // _DONORS_SAMPLED)]
+    given = [(_answers(item), item.context) for item in items if item.context]
+    found = [_occurs(answers, text) for answers, own in given for text in sample if text != own]
+    chance = sum(found) / max(len(found), 1)
+    excess = sum(_occurs(*each) for each in given) / len(given) - chance
+    return chance <= margin / 2 or excess > 3 * math.sqrt(chance * (1 - chance) / len(given))
+
+
 def _sham(
-    item: Any, cluster: str, donors: Sequence[tuple[str, str]], rng: np.random.Generator
+    item: Any,
+    cluster: str,
+    donors: Sequence[tuple[str, str]],
+    rng: np.random.Generator,
+    *,
+    clean: bool,
 ) -> Any:
-    """The item with a context from another cluster, and without its answer if there is one."""
-    drawn = rng.choice(len(donors), min(len(donors), _SHAM_CANDIDATES), replace=False)
+    """The item with a context from another cluster; if `clean`, one without its answer."""
     own = (item.context, item.gold_context)
-    others = [text for text, of in (donors[i] for i in drawn) if of != cluster and text not in own]
+
+    def among(count: int) -> list[str]:
+        drawn = (donors[i] for i in rng.choice(len(donors), count, replace=False))
+        return [text for text, of in drawn if of != cluster and text not in own]
+
+    others = among(min(len(donors), _SHAM_CANDIDATES)) or among(len(donors))
     if not (item.context and others):
         return replace(item, context=None)
-    clean = (text for text in others if not _occurs(_answers(item), text))
-    return replace(item, context=next(clean, others[0]))
+    fitting = (text for text in others if not (clean and _occurs(_answers(item), text)))
+    return replace(item, context=next(fitting, others[0]))
 
 
 def _copying(name: str, items: Sequence[Any]) -> Iterator[str]:
