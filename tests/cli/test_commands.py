@@ -66,7 +66,7 @@ def graft_words(toy_files, out, changes=()):
         ({"--task": "morf"}, "built-in tasks are add-three, antonym, capital, morph, sentiment"),
         ({"--task": "small.csv"}, "too small to split"),
         ({"--task": "columns.csv"}, "no column 'output'"),
-        ({"--task": "bert"}, "Cannot read bert"),
+        ({"--task": "bert"}, "bert is a folder"),
         ({"--donor-layer": 2}, "has layers 0 to 1"),
         ({"--recipient-layer": -1}, "out of range"),
         ({"--template": "{output} {input}"}, "{input} and then {output}"),

@@ -130,7 +130,7 @@ def test_a_study_with_no_recorded_command_gets_one_from_its_settings(command, ag
     del manifest["command"]
     Path("a/manifest.json").write_text(json.dumps(manifest))
     assert command("report", "a")[0] == 0
-    assert same("findings.json", "a", again("a"))
+    assert nnassay.load(again("a")).findings == nnassay.load("a").findings
 
 
 def compare():

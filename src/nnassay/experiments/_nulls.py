@@ -35,7 +35,7 @@ def randomized(tensors: Mapping[Any, Tensor], seed: int) -> dict[Any, Tensor]:
 
 def _is_mask(tensor: Tensor) -> bool:
     ones = int((tensor == 1).sum())
-    return 0 < ones == tensor.count_nonzero() < tensor.numel()
+    return 0 < ones == int(tensor.count_nonzero()) < tensor.numel()
 
 
 def with_permuted_labels(batch: Any, seed: int) -> Any:

@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain, zip_longest
+from itertools import chain
 from operator import methodcaller
 from typing import Any, Self, TypeVar
 
@@ -198,8 +198,8 @@ class SavedStructure:
             if type(module) is not kind:
                 module.__class__ = kind
         if self.changed():
-            saved = zip_longest(self._tables + self._empty, self._contents, fillvalue={})
-            for table, content in saved:
+            contents = [*self._contents, *({} for _ in self._empty)]
+            for table, content in zip(self._tables + self._empty, contents, strict=True):
                 # An unchanged table is left alone, since some are read-only.
                 if (table or content) and _entries([table]) != _entries([content]):
                     table.clear()
