@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from nnassay._errors import InputError
 from nnassay.numerics._internals import pytree
@@ -36,6 +38,7 @@ class ModuleState:
         self._counters = counters
         self._slots: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._containers: list[tuple[Any, Any]] = []
+        self._steppers: set[Optimizer | LRScheduler] = set()
         self._values: dict[Tensor, tuple[Tensor, Tensor, Tensor | None]] = {}
         self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
@@ -56,11 +59,35 @@ class ModuleState:
                 elif self._counters and type(each) in (list, dict) and name not in _TORCHS_OWN:
                     self._containers.append((each, copy.copy(each)))
 
+    def watch_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and optimizer not in self._steppers:
+            self._steppers.add(optimizer)
+            self._keep_nested(optimizer.state)
+            self._keep_nested(optimizer.param_groups)
+
+    def watch_scheduler(self, scheduler: LRScheduler) -> None:
+        if scheduler not in self._steppers:
+            self._steppers.add(scheduler)
+            self._keep_nested(vars(scheduler))
+
+    def _keep_nested(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.keep(value)
+        elif isinstance(value, Optimizer):
+            self.watch_optimizer(value)
+        elif isinstance(value, LRScheduler):
+            self.watch_scheduler(value)
+        elif isinstance(value, list | dict):
+            self._containers.append((value, copy.copy(value)))
+            for each in value.values() if isinstance(value, dict) else value:
+                self._keep_nested(each)
+
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Watches every module that is called, since a function may close over some."""
+        """Watches every module that is called and optimizer that steps, wherever they are held."""
         hook = nn.modules.module.register_module_forward_pre_hook(self.watch)
-        with hook, warnings.catch_warnings():
+        steps = register_optimizer_step_pre_hook(self.watch_optimizer)
+        with hook, steps, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* when there are global hooks")
             yield
 

@@ -178,3 +178,65 @@ def test_a_scalar_that_cancels_by_chance_is_no_false_alarm(dtype):
         x = torch.randn(32, 32)
         x = (x - x.mean()).to(dtype)
         nnassay.assert_match(torch.sum, lambda x: x.sum(1).sum(), x)
+
+
+def maths(*pair):
+    return nnassay.check_match(*pair).findings[0]
+
+
+@pytest.mark.parametrize("step", [torch.Tensor.long, torch.floor])
+def test_a_sides_own_flips_excuse_no_fault(step):
+    def bins(x):
+        return step(x * 100)
+
+    edges = torch.arange(100) / 100
+    for wrong in (lambda x: 0 * bins(x), lambda x: bins(x) + 1, lambda x: bins(x) + (x > 0.85)):
+        assert maths(bins, wrong, edges).verdict == "refuted"
+    assert maths(bins, lambda x: (x.numpy() * 100).astype(int), edges).verdict != "refuted"
+
+
+def test_a_sides_own_lost_digits_support_nothing():
+    def biased(x):
+        return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    x = torch.randn(32, 64) + 300
+    found = maths(biased, lambda x: x.var(-1), x)
+    assert found.verdict == "inconclusive" and "0.016 apart" in found.reason
+    assert maths(biased, lambda x: x.var(-1, correction=0), x).verdict == "supported"
+
+
+def test_one_table_built_in_two_ways_is_not_refuted():
+    def rotating(rates, scale=1):
+        angles = torch.arange(512)[:, None] * rates
+        cos, sin = angles.cos(), angles.sin()
+        return lambda x: x * cos + scale * x.flip(1) * sin
+
+    steps, x = torch.arange(8) / 8, torch.randn(512, 8)
+    reference, rates = rotating(1 / 10000**steps), (-steps * torch.tensor(1e4).log()).exp()
+    found = maths(reference, rotating(rates), x)
+    assert found.verdict == "inconclusive" and "table of 4,096 numbers" in found.reason
+    assert maths(reference, rotating(rates, 1.0001), x).verdict == "refuted"
+    assert maths(reference, rotating(1 / 10100**steps), x).verdict == "refuted"
+
+
+def test_ties_are_not_refuted():
+    def by_division(x):
+        unit = x.abs().amax(-1, True) / 127
+        return (x / unit).round() * unit
+
+    def by_product(x, levels=127):
+        top = x.abs().amax(-1, True)
+        return (x * (levels / top)).round() * top / levels
+
+    def by_sorting(x):
+        return x.argsort(dim=-1, descending=True, stable=True)[:, :4]
+
+    x = torch.randn(32, 64).bfloat16()
+    x[:, 0] = x.abs().amax(-1) / 2
+    for pair in (
+        (by_division, by_product, x),
+        (lambda x: x.topk(4).indices, by_sorting, x.round() + 0.5),
+    ):
+        found = maths(*pair)
+        assert found.verdict == "inconclusive" and "values tie" in found.reason
+    assert maths(by_division, lambda x: by_product(x, 128), x).verdict == "refuted"

@@ -182,6 +182,8 @@ def test_a_side_that_cannot_be_watched_is_judged_by_its_outputs():
         (F.dropout, lambda x: F.dropout(x.T.contiguous()).T, "different random"),
         (torch.sin, lambda x: x.sin() + 1e-3 * np.random.default_rng().random(), "does not repeat"),
         (lambda x: (-1 - x * x).log(), lambda x: (-2 - x * x).log(), "NaN throughout"),
+        (lambda x: (8, (x - 9).log()), lambda x: (8, (x - 9).sqrt()), "number in output[1],"),
+        (lambda x: (0 * x).log(), lambda x: -1 / (0 * x).abs(), "finite number in output,"),
     ],
 )
 def test_what_cannot_be_settled_is_inconclusive_and_says_why(reference, candidate, why):
@@ -196,6 +198,7 @@ def test_what_cannot_be_settled_is_inconclusive_and_says_why(reference, candidat
         (lambda x: x @ x, "The candidate raised RuntimeError"),
         (lambda x: None, "no numbers in it"),
         (lambda x: (x, x), "returns 1 tensor and the candidate 2"),
+        (lambda x: x.to("meta"), "output is on the meta device"),
         (nn.LazyLinear(2), "call it once first"),
     ],
 )
@@ -212,6 +215,52 @@ def test_the_assertion_helper():
         nnassay.assert_match(torch.sin, lambda x: x.half().float().sin(), X)
     with pytest.raises(nnassay.InputError, match="no setting 'atol'"):
         nnassay.assert_match(torch.sin, torch.sin, X, atol=1)
+
+
+def test_an_output_that_is_not_compared_is_named():
+    def side(x):
+        return 2 * x, torch.distributions.Normal(x, 1.0)
+
+    assert "leaves out output[1] (a Normal)" in reason(side, side, X)
+    with pytest.warns(UserWarning, match=r"Not compared.*output\[1\]") as caught:
+        nnassay.assert_match(side, side, X)
+    assert caught[0].filename == __file__
+
+
+def test_outputs_in_rare_dtypes():
+    def float8(scale):
+        return lambda x: (scale * x).to(torch.float8_e4m3fn)
+
+    assert verdicts(float8(1), float8(1), X) == PASSES
+    assert verdicts(float8(1), float8(2), X) == DIFFERS
+    assert verdicts(torch.clone, lambda x: x.numpy().astype(np.longdouble), X) == PASSES
+    ids = torch.arange(50)
+    assert verdicts(torch.clone, lambda x: x.numpy().astype(np.uint32), ids) == PASSES
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_optimizers_and_schedulers_come_back(steps_before):
+    layer = nn.Linear(16, 4)
+    held = [torch.optim.Adam([each]) for each in layer.parameters()]
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(held[0], 0.5)
+
+    def step(x):
+        layer.zero_grad()
+        layer(x).square().sum().backward()
+        for each in held:
+            each.step()
+        scheduler.step()
+        return layer.weight
+
+    def state():
+        rate = held[0].param_groups[0]["lr"]
+        return [x.state_dict()["state"] for x in held], rate, scheduler.last_epoch, layer.bias.data
+
+    for _ in range(steps_before):
+        step(X)
+    before = copy.deepcopy(state())
+    assert verdicts(step, step, X) == PASSES
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
 
 
 def test_a_check_leaves_no_tensor_alive():

@@ -1,12 +1,13 @@
 """Two computations should agree, and differ a little. Is that a bug, or rounding?"""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from nnassay._errors import InputError
 from nnassay._settings import checks_keywords
-from nnassay.assays.match._claims import CLAIMS, MatchConfig, ModelConfig
+from nnassay.assays.match._claims import CLAIMS, NOT_COMPARED, MatchConfig, ModelConfig
 from nnassay.runs import Result, Runner
 
 if TYPE_CHECKING:
@@ -60,11 +61,16 @@ def assert_match(
 ) -> None:
     """For a test suite: `check_match`, failing unless both of its claims are supported.
 
+    It warns of any output that it could not compare, such as a cache object.
+
     Raises:
         AssertionError: With the first finding that failed.
     """
     __tracebackhide__ = True
-    for finding in check_match(reference, candidate, inputs, seed=seed).findings:
+    result = check_match(reference, candidate, inputs, seed=seed)
+    if skipped := [note for note in result.notes if note.startswith(NOT_COMPARED)]:
+        warnings.warn(f"{' '.join(skipped)} Return their tensors to check them.", stacklevel=3)
+    for finding in result.findings:
         if finding.verdict != "supported":
             raise AssertionError(str(finding))
 

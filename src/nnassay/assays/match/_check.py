@@ -14,6 +14,7 @@ from nnassay._errors import InputError
 from nnassay.assays.match._claims import (
     ALLOWANCES,
     MOST_ERROR,
+    NOT_COMPARED,
     SCHEMA,
     Match,
     MatchConfig,
@@ -40,8 +41,10 @@ from nnassay.numerics.forward import (
     parting_by_setting,
     parting_under_noise,
     pooled_errors,
+    rests_on_ties,
     rounding_error,
     traces_of,
+    twin_tables,
     worst,
 )
 from nnassay.runs import Manifest, Result, Runner
@@ -49,6 +52,8 @@ from nnassay.sites import dtype_name, tensors_hash, usable_device
 
 # The largest of many errors varies more than their Euclidean norm.
 _LIMITS = MOST_ERROR * np.array([1, 2])
+# A constant that was typed to 8 digits seldom moves an output by more than this.
+_SMALL_GAP = 100 * FLOAT32
 
 
 def run_check(
@@ -118,6 +123,8 @@ def match(pair: Pair, cause: str = "") -> Match:
     limit = gap_limit(pair, ALLOWANCES)
     maths = _same_maths(pair, limit, cause)
     if maths.holds:
+        maths = _as_far_as_compared(pair, maths)
+    if maths.holds:
         accuracy = _as_accurate(pair)
     else:
         accuracy = Outcome("accuracy is compared only where the maths is the same")
@@ -138,6 +145,17 @@ def _cannot_compare(pair: Pair) -> Outcome | None:
     if all(each.isnan().all() for each in pair.true(pair.reference)):
         return Outcome("the reference is NaN throughout, in float64 too; try other inputs")
     return None
+
+
+def _as_far_as_compared(pair: Pair, outcome: Outcome) -> Outcome:
+    for (name, _), each in zip(pair.names, pair.true(pair.reference), strict=True):
+        if each.numel() and not each.isfinite().any():
+            return Outcome(
+                f"neither side has a finite number in {name}, in float64 too; try other inputs"
+            )
+    if ignored := dict.fromkeys(path for side in pair.sides for path in side.ignored):
+        return replace(outcome, note=f"{outcome.note}; this leaves out {', '.join(ignored)}")
+    return outcome
 
 
 def _same_maths(pair: Pair, limit: Sizes, cause: str) -> Outcome:
@@ -162,6 +180,17 @@ def _same_maths(pair: Pair, limit: Sizes, cause: str) -> Outcome:
             f"{apart}, a little past the {allowed:.2g} that rounding explains; a step that cannot "
             "be seen into may round more than is usual, so try it in a wider dtype"
         )
+    if rests_on_ties(pair, limit):
+        return Outcome(
+            f"{apart}, but only where values tie or lie on the edge of a step, and the two decide "
+            "those differently; if that does not matter, try inputs without ties, as in float32"
+        )
+    if tables := twin_tables(pair, limit):
+        return Outcome(
+            f"{apart}, all of it from a stored table of {tables[0]:,} numbers on each side; the "
+            f"two tables are {tables[1]:.2g} apart, which the rounding in building them may "
+            "explain, so build them inside the functions"
+        )
     parting = Parting(None, None) if cause else located(pair, limit)
     rounding = pair.relative(pair.errors[0], at)
     note = (
@@ -184,6 +213,16 @@ def _explained(pair: Pair, limit: Sizes, outcome: Outcome) -> Outcome:
     if refuted := _fault_within_limit(pair, outcome):
         return refuted
     private = [each for side in pair.sides for each in pair.private(side)]
+    # With nothing out of sight, only a side's own lost digits can have made the limit wide.
+    wide = not (private or pair.compiled) or limit[:, :1] >= pair.size[:, :1] / 2
+    doubted = wide & (pair.gap > _SMALL_GAP * pair.size) & (pair.size > EXACT * pair.scale)
+    if doubted.any():
+        _, at = worst(pair.gap * doubted, pair.size)
+        return Outcome(
+            f"{_of(pair, at)}they are {pair.relative(pair.gap, at):.2g} apart with rounding taken "
+            f"away, but so many digits are lost that earlier rounding could explain "
+            f"{pair.relative(limit, at):.2g}; try a wider dtype, or inputs that cancel less"
+        )
     why = "float32's own error"
     if pair.compiled or any(map(pair.kernel_eps, pair.sides)):
         why = "the rounding in a compiled kernel or another step that cannot be seen into"
@@ -318,7 +357,7 @@ def notes_on(pair: Pair) -> list[str]:
         if side.blind and side.repeats:
             notes.append(f"Only the outputs of the {side.role} are seen, because {side.blind}.")
         if side.ignored:
-            notes.append(f"Not compared, of the {side.role}: {', '.join(side.ignored)}.")
+            notes.append(f"{NOT_COMPARED}, of the {side.role}: {', '.join(side.ignored)}.")
     for (name, _), a, b in zip(pair.names, *map(pair.plain, pair.sides), strict=True):
         if a.dtype != b.dtype:
             kinds = f"{dtype_name(a.dtype)} in the reference, and {dtype_name(b.dtype)}"

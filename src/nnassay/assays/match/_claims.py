@@ -14,6 +14,8 @@ ALLOWANCES = 3
 """A gap within this many allowances for earlier rounding is explained."""
 MOST_ERROR = 4
 """The candidate may have this many times the reference's rounding error."""
+NOT_COMPARED = "Not compared"
+"""How the note on outputs that hold no plain numbers starts."""
 
 SCHEMA = schema(
     check=str,

@@ -10,6 +10,7 @@ from nnassay.numerics.forward._divergence import (
     parting_by_setting,
     parting_under_noise,
 )
+from nnassay.numerics.forward._doubts import rests_on_ties, twin_tables
 from nnassay.numerics.forward._pair import EXACT, FLOAT32, Pair, Sizes, worst
 from nnassay.numerics.forward._precise import Workspace
 from nnassay.numerics.forward._rounding import (
@@ -40,7 +41,9 @@ __all__ = [
     "parting_by_setting",
     "parting_under_noise",
     "pooled_errors",
+    "rests_on_ties",
     "rounding_error",
     "traces_of",
+    "twin_tables",
     "worst",
 ]

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from nnassay._errors import InputError, blamed_on, first_line
 from nnassay._seeds import derive_seed
@@ -76,8 +78,13 @@ class Computation:
         pytree.tree_map_only(Tensor, check_device, self.inputs)
         self.ignored: list[str] = []
         self.blind, self.random, self._generators = "", False, b""
-        for module in _modules_of(fn):
-            workspace.state.watch(module)
+        for each in _named_by(fn):
+            if isinstance(each, nn.Module):
+                workspace.state.watch(each)
+            elif isinstance(each, Optimizer):
+                workspace.state.watch_optimizer(each)
+            elif isinstance(each, LRScheduler):
+                workspace.state.watch_scheduler(each)
         first, observed = FirstPass(workspace), None
         try:
             with workspace.state.watching():
@@ -194,9 +201,11 @@ def _precise_outputs(mode: PreciseRun, real: Outputs) -> tuple[Outputs, Outputs,
 
 def _flattened(value: Any, path: str, ignored: list[str]) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
+        if value.is_meta:
+            raise InputError(f"{path} is on the meta device, and has no values. Return real ones.")
         value = value.detach()
         value = value.to_padded_tensor(0) if value.is_nested else value.to_dense()
-        yield path, value.dequantize() if value.is_quantized else value
+        yield path, _comparable(value)
     elif isinstance(value, str):
         yield path, torch.tensor(list(value.encode()), dtype=torch.uint8)
     elif isinstance(value, Mapping):
@@ -211,11 +220,21 @@ def _flattened(value: Any, path: str, ignored: list[str]) -> Iterator[tuple[str,
     elif isinstance(value, list | tuple | Number) or hasattr(value, "__array__"):
         array = np.array(value)
         if array.dtype.kind in "biufc":
-            yield path, torch.from_numpy(array)
+            widest = {"g": np.float64, "G": np.complex128}.get(array.dtype.char, array.dtype.type)
+            yield path, _comparable(torch.from_numpy(array.astype(widest, copy=False)))
         else:
             ignored.append(f"{path} (an array of {array.dtype})")
     elif value is not None:
         ignored.append(f"{path} (a {type(value).__name__})")
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    """Widened, if PyTorch has little arithmetic for its dtype."""
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return tensor.long()
+    return tensor.float() if tensor.is_floating_point() and tensor.dtype not in WIDE else tensor
 
 
 def _is_number(value: Any) -> bool:
@@ -257,8 +276,8 @@ def _jitter(inputs: list[Tensor], modules: list[nn.Module], seed: int) -> None:
         each.data = (values + 2 * steps * half_ulp(values, each.dtype)).to(each.dtype)
 
 
-def _modules_of(fn: Any) -> list[nn.Module]:
-    """Those that it is, belongs to or names, so that a block is known by its path in the whole."""
+def _named_by(fn: Any) -> list[Any]:
+    """What it is, belongs to or names, so that a block is known by its path in the whole."""
     fn = (
         inspect.unwrap(fn.func if isinstance(fn, partial) else fn)
         if not isinstance(fn, nn.Module)
@@ -269,7 +288,7 @@ def _modules_of(fn: Any) -> list[nn.Module]:
         with suppress(ValueError):  # A name in its closure has no value yet.
             named = inspect.getclosurevars(fn)
             near += [*named.nonlocals.values(), *named.globals.values()]
-    return [each for each in near if isinstance(each, nn.Module)]
+    return near
 
 
 def _generators() -> bytes:

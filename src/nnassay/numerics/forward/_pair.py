@@ -5,6 +5,7 @@ and the maximum.
 """
 
 import math
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 
@@ -93,9 +94,25 @@ class Pair:
         return np.maximum(error, self.between(moved, self.true(side), finite=True))
 
     @cached_property
+    def smooth_errors(self) -> list[Sizes]:
+        """`errors` without the jumps where rounding decided an index, a mask or a step."""
+        floats = np.array([[each.dtype in WIDE] for each in self.true(self.reference)])
+        found = []
+        for side, error in zip(self.sides, self.errors, strict=True):
+            if side.precise.mode.chooses and (self.gap > EXACT * self.size).any():
+                arithmetic = Perturbed() if side.eps <= Float64.eps else None
+                with suppress(InputError, KeyError):
+                    run = side.run(follows=True, arithmetic=arithmetic)
+                    if run.mode.flips:
+                        ends = (self.listed(side, each) for each in (run.real, run.true))
+                        error = np.minimum(error, self.between(*ends, finite=True))
+            found.append(error * floats)
+        return found
+
+    @cached_property
     def scale(self) -> Sizes:
         """The outputs' size, or that of the terms behind them where those cancel or add up."""
-        pairs = zip(self.errors, self.sides, strict=True)
+        pairs = zip(self.smooth_errors, self.sides, strict=True)
         return np.maximum.reduce([self.size, *(error / side.eps for error, side in pairs)])
 
     def relative(self, sizes: Sizes, at: tuple[int, ...]) -> float:

@@ -5,7 +5,7 @@ does. Each operation runs on the shadows, and its real result is overwritten wit
 Indices, masks and `.item()` come from the shadows too.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +30,7 @@ Storage = torch.UntypedStorage
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _EXPONENT = 0x7FF << 52
 _MIXER = 0x2545F4914F6CDD1D
+_UNTYING = 1e-11
 
 
 @dataclass(eq=False)
@@ -90,7 +91,9 @@ class SeesCompiledCode(TorchDispatchMode):
 
     def given(self, inputs: Iterable[Tensor]) -> None:
         """Takes the run's own copies of the inputs, before it starts."""
-        self._given = WeakSet(each.untyped_storage() for each in inputs if _is_dense(each))
+        self._given = WeakKeyDictionary(
+            {each.untyped_storage(): i for i, each in enumerate(inputs) if _is_dense(each)}
+        )
 
 
 class FirstPass(SeesCompiledCode):
@@ -151,6 +154,8 @@ class PreciseRun(SeesCompiledCode):
         nudge: A seed. Each private operand is then moved by half a unit in its last place.
         dithered: Whether real values are rounded up or down at random, for steps that read them.
         follows: The real run leads instead, and the shadows follow its indices and branches.
+        untied: The inputs' shadows move in their twelfth digit, alike in each run, to break ties.
+        stand_ins: Shadows to use for stored operands, by their fingerprint.
 
     Attributes:
         operands: In the order of their first use.
@@ -173,10 +178,13 @@ class PreciseRun(SeesCompiledCode):
         nudge: int | None = None,
         dithered: bool = False,
         follows: bool = False,
+        untied: bool = False,
+        stand_ins: Mapping[int, Tensor] | None = None,
     ) -> None:
         super().__init__()
         self.workspace, self._arithmetic, self.tape = workspace, arithmetic or Float64(), tape
         self._is_private, self._dithered, self._follows = is_private, dithered, follows
+        self._untied, self._stand_ins = untied, stand_ins
         self._generator = None if nudge is None else torch.Generator().manual_seed(nudge)
         self.shadows = ShadowMemory()
         # A kernel that we cannot see may write to any tensor. A copy shows that it did.
@@ -374,6 +382,10 @@ class PreciseRun(SeesCompiledCode):
         shadow = whole.to(WIDE[whole.dtype], copy=True)
         if fresh or storage not in self._given:
             shadow = self._admitted(Operand(whole.clone(), fresh), storage, shadow)
+        elif self._untied and whole.is_floating_point() and whole.frac().nan_to_num().any():
+            generator = torch.Generator().manual_seed(self._given[storage])
+            moves = torch.rand(shadow.shape, generator=generator, dtype=torch.float64) - 0.5
+            shadow *= 1 + _UNTYING * moves.to(shadow.device)
         if seen is not None:
             shadow = shadow.where(differing(_viewed(seen, whole), whole), self.shadows.of(whole))
         self.shadows.pair(whole, shadow)
@@ -385,6 +397,8 @@ class PreciseRun(SeesCompiledCode):
 
     def _admitted(self, operand: Operand, storage: Storage, shadow: Tensor) -> Tensor:
         self.operands.append(operand)
+        if self._stand_ins and operand.fingerprint in self._stand_ins:
+            return self._stand_ins[operand.fingerprint].clone()
         if not self._is_private(operand):
             return shadow
         self._private.add(storage)
