@@ -45,23 +45,26 @@ def toy_run(toy_files, tmp_path_factory):
 
     out = tmp_path_factory.mktemp("run")
     models = (str(toy_files / name) for name in ("donor", "recipient"))
-    nnassay.graft(*models, toy_files / "past.csv", shots=3, out=out, progress=False)
+    nnassay.graft(*models, toy_files / "past.csv", shots=3, maps="ridge", out=out, progress=False)
     return out
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Figures take most of the time of a tiny run."""
-    monkeypatch.setattr("nnassay.runs.Result._write_report", lambda *_: None)
+@pytest.fixture(autouse=True)
+def no_drawing(request, monkeypatch):
+    """Figures take most of a small run's time, so only a test that asks for `figures` has them.
 
-
-@pytest.fixture
-def no_drawing(monkeypatch):
-    """For a test that reads the report, and none of its figures."""
+    A fixture of a wider scope is made before this one, and draws its own.
+    """
     from nnassay.report import _drawing
 
-    drawn = _drawing.Drawn(dict.fromkeys(("pdf", "png"), b"a"))
-    monkeypatch.setattr(_drawing, "draw", lambda *_: drawn)
+    if "figures" not in request.fixturenames:
+        drawn = _drawing.Drawn(dict.fromkeys(("pdf", "png"), b"a"))
+        monkeypatch.setattr(_drawing, "draw", lambda *_: drawn)
+
+
+@pytest.fixture
+def figures():
+    pass
 
 
 @pytest.fixture

@@ -46,6 +46,7 @@ def graft_words(toy_files, out, changes=()):
         "--recipient": toy_files / "recipient",
         "--task": toy_files / "past.csv",
         "--shots": 3,
+        "--map": "ridge",
         "--out": out,
     } | dict(changes)
     return ["graft", *(word for pair in flags.items() for word in pair)]
@@ -92,6 +93,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(
     assert contents(faulty) == before and not (faulty / "run").exists()
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_same_command_redoes_nothing(command, toy_files, toy_run, tmp_path):
     run = shutil.copytree(toy_run, tmp_path / "run")
     before = contents(run)
@@ -114,7 +116,6 @@ def test_another_run_on_the_same_folder_is_refused(command, toy_files, toy_run, 
     assert contents(run) == before
 
 
-@pytest.mark.usefixtures("no_drawing")
 def test_compare_writes_a_run_and_honours_require(command, tmp_path):
     rows = tables.two_arms((tables.rate(30, 50), tables.rate(10, 50)), ("item",))
     rows.to_csv(tmp_path / "rows.csv", index=False)
@@ -140,6 +141,7 @@ main()
 """
 
 
+@pytest.mark.usefixtures("figures")
 def test_report_compare_and_help_need_no_torch(toy_run, tmp_path):
     def run(*words):
         subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *map(str, words)], check=True)

@@ -16,8 +16,6 @@ import nnassay
 from nnassay._errors import InputError
 from nnassay.cli._verdicts import conclude
 
-pytestmark = pytest.mark.usefixtures("no_drawing")
-
 ROWS = tables.two_arms(([1, 2, 4], [0, 0, 1]), ("seed",))
 
 

@@ -95,6 +95,7 @@ def test_a_planted_effect_is_found_and_its_rows_are_those_of_a_plain_loop(folder
     assert rows["value"].tolist() == (X[index, 0] + vector[0] > 0).tolist()
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_folder_opens_without_torch_or_the_users_code(folder):
     code = (
         "import sys; sys.modules['torch'] = None; import nnassay; from nnassay.cli import main\n"
@@ -356,7 +357,7 @@ def test_an_exception_keeps_its_type_and_names_the_arm_and_setting():
 
 
 @pytest.mark.parametrize("changed", ["fit", "apply", "metric"])
-def test_a_resume_is_refused_once_a_closure_changed(changed, tmp_path, undrawn):
+def test_a_resume_is_refused_once_a_closure_changed(changed, tmp_path):
     knobs = dict.fromkeys(("fit", "apply", "metric"), 1.0)
 
     def fit(trial):
@@ -379,7 +380,7 @@ def test_a_resume_is_refused_once_a_closure_changed(changed, tmp_path, undrawn):
         again()
 
 
-def test_a_resume_is_refused_for_another_margin_search_or_data(tmp_path, undrawn):
+def test_a_resume_is_refused_for_another_margin_search_or_data(tmp_path):
     run([OURS], out=tmp_path)
     for options, words in (
         ({"margin": 0.2}, "margin was 0.1"),

@@ -140,7 +140,6 @@ def test_seeds_have_noise_of_their_own_and_one_model_is_named():
     assert "checkpoint only" in result.findings[0].reason
 
 
-@pytest.mark.usefixtures("undrawn")
 @pytest.mark.parametrize("changed", ["value", "table"])
 def test_a_resume_notices_a_change_to_any_one_setting(changed, tmp_path):
     table, values = [1, 2, 3, 4], [lambda h, i=i: h + table[i] for i in range(4)]

@@ -28,6 +28,7 @@ def test_users_text_stays_text(folder):
     assert set(pd.read_csv(folder / "tables/arms.csv")["arm"]) == {*NAMES[:2], "'=1+1"}
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_page_is_offline_with_verdicts_first(toy_run):
     page = (toy_run / "report.html").read_text()
     assert all(link.startswith("data:") for link in re.findall(r'(?:src|href)="([^"]*)', page))
@@ -35,11 +36,13 @@ def test_the_page_is_offline_with_verdicts_first(toy_run):
     assert page.count("<img") == len(list(toy_run.glob("figures/*.pdf"))) == 5
 
 
+@pytest.mark.usefixtures("figures")
 def test_figures_embed_truetype_fonts(folder):
     pdf = (folder / "figures/arms.pdf").read_bytes()
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_notebook_gets_a_fragment_and_keeps_its_style(folder):
     with matplotlib.rc_context({"font.size": 23}):
         fragment = nnassay.load(folder)._repr_html_()

@@ -28,7 +28,7 @@ DATA = X, (X[:, 0] > 0).long()
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder(no_drawing, monkeypatch, tmp_path):
+def in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
@@ -103,6 +103,7 @@ def test_folder_workers_and_the_order_of_flags_leave_no_trace(command):
     assert same("manifest.json", "a", "b") and same("report.html", "a", "b")
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_quick_run_is_made_again_and_shows_the_command_that_made_it(command):
     for name in ("first.csv", "second.csv"):
         ROWS.to_csv(name)
@@ -193,6 +194,7 @@ def graft_activations():
         *(audit_of_rules, audit_of_a_model, reliance, graft_activations),
     ],
 )
+@pytest.mark.usefixtures("figures")
 def test_a_call_gives_the_same_findings_and_each_claim_is_explained(make):
     result, given = make()
     names = {f"your_{name}": each for name, each in given.items()}

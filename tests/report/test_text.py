@@ -111,6 +111,7 @@ def test_names_stay_text(make, labels, tmp_path):
         assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_legend_keeps_a_label_that_starts_with_an_underscore(labels):
     from nnassay import report
     from nnassay.report._drawing import draw

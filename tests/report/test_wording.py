@@ -23,7 +23,6 @@ def strata(effects):
     return nnassay.compare(tables.table(*parts), margin=0.25)
 
 
-@pytest.mark.usefixtures("no_drawing")
 def test_the_methods_name_the_margin_the_interval_and_the_correction_that_were_used():
     one, three = methods(strata([5])), methods(strata([5, 5, 5]))
     assert "0.25" in one and "t interval over seeds and items" in one
@@ -42,6 +41,7 @@ def test_a_long_list_of_findings_ends_on_a_tally_that_names_the_odd_one():
     assert "Summary by claim" not in str(strata([5, -5]))
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_character_that_no_font_has_is_named_under_its_figure(monkeypatch, recwarn):
     monkeypatch.setattr("nnassay.report._drawing._lacking", lambda _, text: "手" * ("手" in text))
     rows = tables.two_arms((tables.rate(30, 40), tables.rate(5, 40)), ("item",))
@@ -51,7 +51,7 @@ def test_a_character_that_no_font_has_is_named_under_its_figure(monkeypatch, rec
     assert not [each for each in recwarn if "Glyph" in str(each.message)]
 
 
-@pytest.mark.usefixtures("no_drawing")
+@pytest.mark.usefixtures("figures")
 def test_each_work_that_the_methods_cite_is_listed_and_no_other():
     page = html.unescape(strata([5])._repr_html_())
     years = re.findall(

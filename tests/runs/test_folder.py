@@ -17,7 +17,7 @@ from nnassay.runs import RunFolder
 
 def graft(toy_files, out, **options):
     models = (str(toy_files / name) for name in ("donor", "recipient"))
-    return nnassay.graft(*models, toy_files / "past.csv", shots=3, out=out, **options)
+    return nnassay.graft(*models, toy_files / "past.csv", shots=3, maps="ridge", out=out, **options)
 
 
 def rows(folder):
@@ -29,11 +29,11 @@ def copied(toy_run, tmp_path):
     return shutil.copytree(toy_run, tmp_path / "run")
 
 
-@pytest.mark.usefixtures("no_drawing")
 def test_a_killed_run_resumes_to_the_same_rows(toy_files, toy_run, tmp_path):
     flags = {"donor": "donor", "recipient": "recipient", "task": "past.csv"}
     words = [f"--{flag}={toy_files / name}" for flag, name in flags.items()]
-    words = [sys.executable, "-m", "nnassay", "graft", *words, "--shots=3", f"--out={tmp_path}"]
+    words = [sys.executable, "-m", "nnassay", "graft", *words, "--shots=3", "--map=ridge"]
+    words.append(f"--out={tmp_path}")
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as child:
         next(line for line in child.stderr if line.startswith("[8/"))
         with pytest.raises(nnassay.InputError, match="Another process"):
@@ -50,13 +50,11 @@ def test_a_killed_run_resumes_to_the_same_rows(toy_files, toy_run, tmp_path):
     assert not (tmp_path / ".scratch").exists()
 
 
-@pytest.mark.usefixtures("no_drawing")
 def test_workers_give_the_same_rows(toy_files, toy_run, tmp_path):
     graft(toy_files, tmp_path, workers=2)
     pd.testing.assert_frame_equal(rows(tmp_path), rows(toy_run), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.usefixtures("no_drawing")
 def test_a_truncated_file_is_refused_and_then_redone(toy_files, toy_run, copied):
     os.truncate(copied / "evidence/1-past-test-sham-map.parquet", 100)
     with pytest.raises(nnassay.InputError, match=r"test-sham-map\.parquet is damaged"):
@@ -70,6 +68,7 @@ def test_a_missing_null_is_invalid_and_never_supported(command, copied):
     assert command("report", copied)[1].startswith("invalid: transfers")
 
 
+@pytest.mark.usefixtures("figures")
 def test_changing_stored_rows_changes_verdict_table_and_figure(command, toy_run, copied):
     path = copied / "evidence/1-past-test-graft.parquet"
     pd.read_parquet(path).assign(value=0.0).to_parquet(path)
@@ -78,6 +77,7 @@ def test_changing_stored_rows_changes_verdict_table_and_figure(command, toy_run,
         assert (copied / name).read_bytes() != (toy_run / name).read_bytes()
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_result_outlives_its_folder_and_saves_whole(copied, toy_run, tmp_path):
     result = nnassay.load(copied)
     shutil.rmtree(copied)
@@ -111,6 +111,7 @@ def assert_findings_are_the_stored_ones(folder):
 
 
 @pytest.mark.parametrize("assay", ["compare", "graft"])
+@pytest.mark.usefixtures("figures")
 def test_a_format_1_folder_still_opens_whole(command, tmp_path, assay):
     """These folders are never written again: a change of format must migrate them."""
     shutil.unpack_archive(Path(__file__).parent / f"format-1-{assay}.tar.xz", tmp_path)

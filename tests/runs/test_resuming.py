@@ -30,8 +30,6 @@ from nnassay.runs import (
 )
 from nnassay.verdicts import Claim
 
-pytestmark = pytest.mark.usefixtures("no_drawing")
-
 PROBES = {"the arm 'ours'": [0.5, -2.0, 1e-9, None], "the arm 'plain'": [1.0]}
 ROWS = tables.two_arms(([1, 2, 4], [0, 0, 1]), ("seed",))
 

@@ -122,6 +122,7 @@ def test_no_training_text_gives_the_held_out_answer_away(tmp_path):
     assert colours == _texts.PRIORS.items()
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_smoke_size_reports_every_arm_and_is_invalid_untrained(command, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(bank_prose()))
     (tmp_path / "own.toml").write_text(f"corpus = '{tmp_path / 'text.txt'}'\nstrengths = []")

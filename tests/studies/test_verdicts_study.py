@@ -25,6 +25,7 @@ def simulated(design, count, *, planted):
         return simulate(np.random.default_rng(1), count, effect * planted)
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_study_counts_what_each_way_of_judging_answered(command, tmp_path):
     config, out = tmp_path / "two.toml", tmp_path / "run"
     config.write_text('designs = ["search", "3 seeds"]\ntables = 150')

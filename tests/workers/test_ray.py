@@ -77,7 +77,6 @@ def test_a_run_on_a_gpu_asks_for_one_and_bad_input_keeps_its_message(instance, t
         run_errands(errands, None, 1)
 
 
-@pytest.mark.usefixtures("no_drawing")
 def test_a_graft_gives_the_same_rows_from_folders_that_the_worker_lacks(
     instance, command, toy_files, toy_run, tmp_path, monkeypatch
 ):
@@ -85,7 +84,15 @@ def test_a_graft_gives_the_same_rows_from_folders_that_the_worker_lacks(
     for name in ("donor", "recipient"):
         (tmp_path / name).symlink_to(toy_files / name)
     status, _, said = command(
-        *("graft", "--donor", UNSHARED / "donor", "--recipient", UNSHARED / "recipient"),
+        *(
+            "graft",
+            "--map",
+            "ridge",
+            "--donor",
+            UNSHARED / "donor",
+            "--recipient",
+            UNSHARED / "recipient",
+        ),
         *("--task", toy_files / "past.csv", "--shots", 3, "--out", UNSHARED / "run"),
         *("--executor", "ray"),
     )

@@ -107,6 +107,7 @@ def test_a_confident_model_raises_no_false_alarm_though_its_median_would():
     assert verdicts(result)["reference-valid"] == "supported"
 
 
+@pytest.mark.usefixtures("figures")
 def test_nan_is_a_finding_that_names_the_block(tmp_path):
     result = audit(Net((1, float("nan"), 1)), frozen=0.5, credit=lambda states, error: states)
     assert result.findings[0].verdict == "refuted" and "'blocks.1'" in result.findings[0].reason
@@ -172,6 +173,7 @@ def test_depth_is_useful_only_where_training_the_blocks_helps():
     assert verdicts(audit(model, frozen=0.6))["depth-useful"] == "supported"
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_history_says_when_a_run_went_bad(tmp_path):
     result = None
     for step, gain in ((10, 1), (20, 10), (30, 100), (40, 1000)):
@@ -292,7 +294,7 @@ def test_bad_input_is_named(model, options, message):
         audit(model, **options)
 
 
-def test_a_folder_is_not_resumed_after_a_closure_or_an_attribute_changed(tmp_path, undrawn):
+def test_a_folder_is_not_resumed_after_a_closure_or_an_attribute_changed(tmp_path):
     knobs, model, baseline = {"sign": 1}, Net(), Net()
     options = {"credit": lambda states, _: [knobs["sign"] * h for h in states], "probe": 2}
 
@@ -312,7 +314,7 @@ def test_a_folder_is_not_resumed_after_a_closure_or_an_attribute_changed(tmp_pat
     assert again() == first
 
 
-def test_a_baseline_that_a_function_trains_is_never_taken_from_the_folder(tmp_path, undrawn):
+def test_a_baseline_that_a_function_trains_is_never_taken_from_the_folder(tmp_path):
     answers = [0, 2]
 
     def trains(fresh):

@@ -91,7 +91,7 @@ def test_an_epoch_holds_each_example_once_and_standardized():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_stopped_run_loses_one_epoch_at_most(tmp_path, monkeypatch, undrawn, dtype):
+def test_a_stopped_run_loses_one_epoch_at_most(tmp_path, monkeypatch, dtype):
     options = {"augment": True, "dtype": dtype}
     unbroken, trained, epoch = audit("credit-bridge", **options), [], Training.epoch
 
@@ -132,7 +132,7 @@ def test_divergence_is_a_finding(tmp_path):
     assert all(f.verdict == "invalid" and "diverged" in f.reason for f in found[1:])
 
 
-def test_the_users_network_is_trained_and_an_edited_rule_is_not_resumed(tmp_path, undrawn):
+def test_the_users_network_is_trained_and_an_edited_rule_is_not_resumed(tmp_path):
     def network():
         blocks = nn.Sequential(nn.Linear(32, 6), nn.Tanh()), nn.Linear(6, 4)
         return nn.Sequential(nn.Flatten(), *blocks, nn.Linear(4, 2))
@@ -224,6 +224,7 @@ def test_bad_input_is_named_before_anything_is_written(tmp_path, rule, options, 
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_command_audits_a_rule_from_a_file(command, tmp_path):
     rules = ["--rule", "bp", "--rule", f"{EXAMPLE}:TargetProjection"]
     sizes = ["--depth", 2, "--width", 32, "--epochs", 2, "--seeds", 2, "--rate", 0.03]
@@ -243,7 +244,7 @@ def test_the_example_is_short_and_runs(capsys):
     assert "depth-useful (rule target-projection)" in capsys.readouterr().out
 
 
-def test_a_folder_is_not_resumed_after_a_closure_changed(tmp_path, undrawn):
+def test_a_folder_is_not_resumed_after_a_closure_changed(tmp_path):
     knobs = {"late": 1, "helper": 1, "gain": 1}
 
     class Mine(nnassay.Rule):
@@ -275,7 +276,7 @@ def test_a_folder_is_not_resumed_after_a_closure_changed(tmp_path, undrawn):
     assert again() == first
 
 
-def test_a_change_that_shows_only_after_training_or_only_in_a_gradient_is_met(tmp_path, undrawn):
+def test_a_change_that_shows_only_after_training_or_only_in_a_gradient_is_met(tmp_path):
     knobs = {"most": 100, "slope": 1}
 
     class Clipped(nnassay.Rule):

@@ -170,6 +170,7 @@ def test_the_interval_can_be_made_again_from_the_methods_paragraph(seeds):
     assert finding.high - finding.estimate == pytest.approx(critical * parts.sum() ** 0.5)
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_report_cites_what_it_used_and_nothing_else():
     rows = tables.two_arms(TASKS[2], ("item",))
     result = nnassay.compare(rows.assign(cluster=rows["item"] // 5), 2, claim="equivalent")

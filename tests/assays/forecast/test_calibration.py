@@ -191,6 +191,7 @@ def test_standard_errors_are_over_initializations_within_strata():
     assert (mean.estimate, mean.high - mean.estimate) == ((4 + 14) / 2, np.hypot(3, 4) / 2)
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_command_draws_one_depth_and_five_widths_without_torch(tmp_path):
     table = plain.simulated(np.random.default_rng(0), depths=[2], widths=range(1, 6))
     table.rename(columns={"good_gap": r"$\bad&_gap"}).to_csv(tmp_path / "rows.csv")

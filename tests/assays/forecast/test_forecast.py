@@ -76,7 +76,7 @@ def test_nothing_after_step_s_changes_a_forecast(monkeypatch):
         pd.testing.assert_frame_equal(rows, unmeasured.evidence)
 
 
-def test_forecasts_are_stored_before_any_truth_and_a_run_resumes(tmp_path, monkeypatch, undrawn):
+def test_forecasts_are_stored_before_any_truth_and_a_run_resumes(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("nnassay.assays.forecast._measure.Initialization.measure", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
@@ -105,7 +105,7 @@ def test_a_factory_gives_seeded_initializations():
     assert (values(first) == values(again)).all() and (values(first) != values(other)).all()
 
 
-def test_another_activation_is_another_run(tmp_path, undrawn):
+def test_another_activation_is_another_run(tmp_path):
     forecast(plain.network((5, 4, 2), lambda: nn.LeakyReLU(0.1)), out=tmp_path)
     with pytest.raises(nnassay.InputError, match="the model changed"):
         forecast(plain.network((5, 4, 2), lambda: nn.LeakyReLU(0.2)), out=tmp_path)
@@ -130,6 +130,7 @@ def test_a_rate_that_diverges_is_explained_wherever_a_figure_is_missing(tmp_path
     assert not any("nan" in path.read_text().lower() for path in (tmp_path / "tables").iterdir())
 
 
+@pytest.mark.usefixtures("figures")
 def test_one_run_that_diverges_later_is_never_dropped_from_a_mean(monkeypatch):
     def descent_of_one_bad_draw(start, rate, steps):
         bad = steps > 4 and start.feedback and not spoilt
@@ -213,7 +214,7 @@ def test_the_command(command, tmp_path):
     assert command(*words, "--out", tmp_path / "run", "--require", "beats-baseline")[0] == 2
 
 
-def test_the_command_takes_a_factory_and_workers_change_no_row(command, tmp_path, undrawn):
+def test_the_command_takes_a_factory_and_workers_change_no_row(command, tmp_path):
     np.savez(tmp_path / "mine.npz", x=DATA[0], y=DATA[1])
     factory = ["--model", f"{__file__}:Functional", "--inits", 2, "--draws", 2, "--workers", 2]
     words = ["--data", tmp_path / "mine.npz", "--steps", 12, "--observed", 4, *factory]
@@ -222,7 +223,7 @@ def test_the_command_takes_a_factory_and_workers_change_no_row(command, tmp_path
     pd.testing.assert_frame_equal(nnassay.load(tmp_path / "run").evidence, serial.evidence)
 
 
-def test_a_folder_is_not_resumed_after_a_factorys_closure_changed(tmp_path, undrawn):
+def test_a_folder_is_not_resumed_after_a_factorys_closure_changed(tmp_path):
     knobs = {"floor": torch.zeros(5)}
 
     class Floor(nn.Module):

@@ -128,6 +128,7 @@ def test_the_assertion_helper():
     nnassay.assert_gradients(torch.relu, (torch.zeros(1),), allow_inconclusive=True)
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_command(command, factories, tmp_path):
     words = "gradients", f"{factories}:saturating", "--require", "gradient-correct", "--out"
     assert command(*words, tmp_path / "wide")[0] == 0

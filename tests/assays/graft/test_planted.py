@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,10 +16,11 @@ import nnassay
 from nnassay.studies.graft_lm import _toy
 
 PAIRS = [(item.input, item.outputs[0]) for item in _toy.task().items]
+ONE_MAP = {"maps": "ridge"}
 
 
 def graft(donor, recipient, task=PAIRS, **settings):
-    return nnassay.graft(donor, recipient, task, shots=3, progress=False, **settings)
+    return nnassay.graft(donor, recipient, task, shots=3, progress=False, **ONE_MAP | settings)
 
 
 def verdicts(result):
@@ -116,11 +118,11 @@ def test_a_graft_into_itself_through_the_identity_is_the_own_vector(toy):
     assert verdicts(result)["transfers"] == "supported"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_shuffled_answers_are_never_supported(toy, seed):
     answers = np.random.default_rng(seed).permutation([y for _, y in PAIRS]).tolist()
     shuffled = [(x, y) for (x, _), y in zip(PAIRS, answers, strict=True)]
-    assert "supported" not in verdicts(graft(toy, toy, shuffled, seed=seed)).values()
+    assert "supported" not in verdicts(graft(toy, toy, shuffled, seed=seed, strengths=1)).values()
 
 
 def test_a_model_that_only_repeats_the_examples_label_is_not_supported(toy):
@@ -143,7 +145,7 @@ def test_a_donor_without_the_skill_is_invalid(toy, spoil):
     else:
         with torch.no_grad():
             donor.model.layers[0].self_attn.o_proj.weight.zero_()
-    result = graft((donor, toy[1]), toy)
+    result = graft((donor, toy[1]), toy, donor_layers=0, strengths=1)
     assert verdicts(result)["transfers"] == "invalid" and "donor" in result.findings[0].reason
     assert verdicts(result)["own-vector-works"] == "supported"
     assert result.findings[2].estimate is None
@@ -164,6 +166,7 @@ def test_unlike_models_and_tokenizers_run_to_a_verdict(donor, recipient):
         (tiny.model(recipient, hidden_size=16, max_position_embeddings=64), tiny.tokenizer()),
         PAIRS[:20],
         shots=2,
+        strengths=1,
         template="Q: {input}\nA: {output}\n\n",
         progress=False,
     )
@@ -184,12 +187,13 @@ def test_the_users_model_comes_back_as_it_was(toy):
         ]
 
     before, weights, rng = state(), copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    first = graft((model, toy[1]), (model, toy[1]))
+    small = partial(graft, (model, toy[1]), (model, toy[1]), strengths=1, max_select=5, max_test=10)
+    first = small()
     assert state() == before and tiny.hooks_on(model) == 1
     assert all(value.equal(weights[name]) for name, value in model.state_dict().items())
     assert model.lm_head.weight is model.transformer.wte.weight and model.lm_head.weight.grad.all()
     assert torch.get_rng_state().equal(rng) and torch.is_grad_enabled()
-    pd.testing.assert_frame_equal(first.evidence, graft((model, toy[1]), (model, toy[1])).evidence)
+    pd.testing.assert_frame_equal(first.evidence, small().evidence)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

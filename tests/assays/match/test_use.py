@@ -291,6 +291,7 @@ def short():
 """
 
 
+@pytest.mark.usefixtures("figures")
 def test_the_command(command, tmp_path):
     (tmp_path / "mine.py").write_text(FACTORIES)
 

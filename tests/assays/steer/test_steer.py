@@ -163,7 +163,7 @@ def test_the_exported_files_hold_one_vector_and_can_be_tested_again(run):
 
 
 def test_a_resume_gives_the_same_rows_and_another_judge_or_model_is_refused(
-    run, tmp_path, monkeypatch, undrawn
+    run, tmp_path, monkeypatch
 ):
     result, first, options = run
     out = shutil.copytree(first, tmp_path / "copy")
@@ -260,7 +260,7 @@ def test_a_budget_that_no_strength_reaches_makes_the_run_invalid():
     assert found.verdict == "invalid" and "no strength brings" in found.reason
 
 
-def test_the_command_reads_labelled_texts_and_judges_strata_apart(command, tmp_path, no_drawing):
+def test_the_command_reads_labelled_texts_and_judges_strata_apart(command, tmp_path):
     for each in (MODEL, TOKENIZER):
         each.save_pretrained(tmp_path / "model")
     lines = [

@@ -84,6 +84,7 @@ def test_every_form_of_data_gives_the_same_rows():
         assert graft(target=target).evidence.equals(expected)
 
 
+@pytest.mark.usefixtures("figures")
 def test_a_metric_of_the_users_own(tmp_path):
     def closeness(output, wanted):
         return -(output - wanted).square().mean(dim=1)
