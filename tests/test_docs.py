@@ -79,7 +79,6 @@ def before_reliance(request):
 
 
 def before_steer(request):
-    request.getfixturevalue("undrawn")
     stand_in("openai-community/gpt2", tiny.model("gpt2"), tiny.tokenizer())
 
 

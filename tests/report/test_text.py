@@ -90,7 +90,7 @@ def labels(monkeypatch):
 @pytest.mark.parametrize(
     "make", [compare, calibration, gradients, audit, reliance, graft_activations, graft]
 )
-def test_names_stay_text(make, labels, tmp_path):
+def test_names_stay_text(make, labels, tmp_path, figures):
     folder = make(tmp_path / "given").save(tmp_path / "run")
     page = (folder / "report.html").read_text()
     assert "<script" not in page and all(html.escape(name) in page for name in NAMES)

@@ -84,15 +84,8 @@ def test_a_graft_gives_the_same_rows_from_folders_that_the_worker_lacks(
     for name in ("donor", "recipient"):
         (tmp_path / name).symlink_to(toy_files / name)
     status, _, said = command(
-        *(
-            "graft",
-            "--map",
-            "ridge",
-            "--donor",
-            UNSHARED / "donor",
-            "--recipient",
-            UNSHARED / "recipient",
-        ),
+        *("graft", "--donor", UNSHARED / "donor", "--recipient", UNSHARED / "recipient"),
+        *("--map", "ridge"),
         *("--task", toy_files / "past.csv", "--shots", 3, "--out", UNSHARED / "run"),
         *("--executor", "ray"),
     )

@@ -1,5 +1,6 @@
 """The `nnassay` command. Each command imports its work only when it runs, so help is quick."""
 
+import gc
 from importlib import import_module
 
 import typer
@@ -48,4 +49,6 @@ def _root(
 
 
 def main() -> None:
+    # Imports and rows make millions of lasting objects, so frequent collections find little.
+    gc.set_threshold(50_000)
     app(prog_name="nnassay")

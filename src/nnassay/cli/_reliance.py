@@ -83,7 +83,7 @@ def reliance(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Does a model lean on its context, adapter or fine-tune, and does that hurt it?
+    """Does a model lean on its context, adapter or fine-tune?
 
     Give one of --context, --adapter and --base. Each task is a stratum, scored with the add-on on
     and off.

@@ -76,6 +76,8 @@ def draw(figure: Figure, formats: Sequence[str]) -> Drawn:
             undated = {"CreationDate": None} if form == "pdf" else None
             canvas.savefig(buffer, format=form, dpi=DPI, metadata=undated)
             files[form] = buffer.getvalue()
+            # Solving the layout takes longer than drawing, and the first solution serves all.
+            canvas.set_layout_engine(None)
     return Drawn(files, lacking)
 
 
