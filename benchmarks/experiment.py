@@ -13,7 +13,7 @@ import nnassay
 _TOKENS, _WIDTH, _BLOCKS = 8, 128, 12
 _LAYERS = [str(block) for block in range(_BLOCKS)]
 _SEARCH = {"layer": _LAYERS, "strength": [1, 2, 4]}
-_SIZES = {"fit": 64, "select": 64, "test": 128}
+_SIZES = {"fit": 64, "select": 64, "test": 64}
 
 Batch = tuple[Tensor, Tensor]
 Vectors = dict[str, Tensor]

@@ -15,6 +15,7 @@ from importlib import import_module
 
 BENCHMARKS = (
     "experiment",
+    "graft",
     "busy",
     "sweep",
     "peers",

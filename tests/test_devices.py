@@ -156,6 +156,7 @@ def leave_room(monkeypatch, size):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
+@pytest.mark.slow
 def test_an_offloaded_model_gives_the_same_rows_and_hashes(at, monkeypatch):
     leave_room(monkeypatch, 820_000)
     offloaded = []

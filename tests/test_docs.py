@@ -176,6 +176,7 @@ def test_the_notebook_runs_and_gives_the_verdicts_that_it_shows(capsys):
         assert VERDICT.findall(capsys.readouterr().out) == VERDICT.findall(shown)
 
 
+@pytest.mark.slow
 def test_the_image_example():
     result = short_example("graft_images")["result"]
     target = planted_grafts.levels(result)
@@ -183,6 +184,7 @@ def test_the_image_example():
     assert planted_grafts.verdict(result, "transfers") == "refuted"
 
 
+@pytest.mark.slow
 def test_the_lora_example_trains_an_adapter_that_the_assay_can_test(request):
     before_reliance(request)
     tasks = [f"lora-demo/{name}.csv" for name in ("past", "capitals", "counting")]

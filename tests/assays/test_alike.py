@@ -166,6 +166,7 @@ def test_a_model_that_changes_its_input_in_place_is_measured_as_one_that_does_no
     pd.testing.assert_frame_equal(found.evidence, expected.evidence)
 
 
+@pytest.mark.slow
 def test_a_factory_that_gives_one_initialization_again_is_no_replication():
     with pytest.raises(nnassay.InputError, match="same weights twice"):
         forecast(model=seeded)

@@ -50,6 +50,7 @@ def test_a_killed_run_resumes_to_the_same_rows(toy_files, toy_run, tmp_path):
     assert not (tmp_path / ".scratch").exists()
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_rows(toy_files, toy_run, tmp_path):
     graft(toy_files, tmp_path, workers=2)
     pd.testing.assert_frame_equal(rows(tmp_path), rows(toy_run), atol=1e-4, rtol=1e-4)

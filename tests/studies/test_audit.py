@@ -3,6 +3,7 @@ import pytest
 from nnassay.runs import Result
 
 
+@pytest.mark.slow
 def test_the_smoke_study_covers_every_rule_penalty_and_network(command, tmp_path, monkeypatch):
     drawn = []
     monkeypatch.setattr(Result, "_write_report", lambda self, _: drawn.append(self))

@@ -9,6 +9,7 @@ from nnassay.studies.floating_point._evaluator import without_rounding
 
 
 @pytest.mark.usefixtures("figures")
+@pytest.mark.slow
 def test_the_smoke_study_holds_and_draws_from_its_rows(command, tmp_path):
     assert command("study", "floating-point", "--size", "smoke", "--out", tmp_path)[0] == 0
     result = nnassay.load(tmp_path)

@@ -33,6 +33,7 @@ def test_no_model_trains_on_a_held_out_program_and_only_the_donor_meets_omega():
 
 
 @pytest.mark.usefixtures("figures")
+@pytest.mark.slow
 def test_the_smoke_size_runs_every_arm_and_draws_six_figures(command, tmp_path):
     assert command("study", "graft-toy", "--size", "smoke", "--out", tmp_path)[0] == 0
     assert sorted(path.stem for path in tmp_path.glob("figures/*.pdf")) == FIGURES

@@ -123,6 +123,7 @@ def test_no_training_text_gives_the_held_out_answer_away(tmp_path):
 
 
 @pytest.mark.usefixtures("figures")
+@pytest.mark.slow
 def test_the_smoke_size_reports_every_arm_and_is_invalid_untrained(command, tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(bank_prose()))
     (tmp_path / "own.toml").write_text(f"corpus = '{tmp_path / 'text.txt'}'\nstrengths = []")

@@ -47,6 +47,7 @@ def test_the_instance_listens_on_loopback_and_has_no_server_that_probes_clouds(i
     assert not any("dashboard.py" in word for process in started for word in process.cmdline())
 
 
+@pytest.mark.slow
 def test_a_killed_actor_costs_only_its_job_with_no_shared_disk(instance, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with nnassay.on_ray():
@@ -77,6 +78,7 @@ def test_a_run_on_a_gpu_asks_for_one_and_bad_input_keeps_its_message(instance, t
         run_errands(errands, None, 1)
 
 
+@pytest.mark.slow
 def test_a_graft_gives_the_same_rows_from_folders_that_the_worker_lacks(
     instance, command, toy_files, toy_run, tmp_path, monkeypatch
 ):

@@ -132,5 +132,3 @@ def reliance(
     given: dict[str, Any] = {"adapter": adapter, "base": base, "reference": reference}
     result = run(model, task, keep=keep or None, out=out, **given, **apart, **checked.model_dump())
     conclude(result, out, require)
-    # Only the items tell whether there is an oracle or a sham.
-    check_required(require, dict.fromkeys(each.claim for each in result.findings if each.verdict))

@@ -238,6 +238,7 @@ def test_the_command_audits_a_rule_from_a_file(command, tmp_path):
     assert "seeds was 2 and is now 3" in command(*words, "--seeds", 3)[2]
 
 
+@pytest.mark.slow
 def test_the_example_is_short_and_runs(capsys):
     assert len(EXAMPLE.read_text().splitlines()) < 30
     runpy.run_path(str(EXAMPLE), run_name="__main__")

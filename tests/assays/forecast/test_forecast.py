@@ -214,6 +214,7 @@ def test_the_command(command, tmp_path):
     assert command(*words, "--out", tmp_path / "run", "--require", "beats-baseline")[0] == 2
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_factory_and_workers_change_no_row(command, tmp_path):
     np.savez(tmp_path / "mine.npz", x=DATA[0], y=DATA[1])
     factory = ["--model", f"{__file__}:Functional", "--inits", 2, "--draws", 2, "--workers", 2]

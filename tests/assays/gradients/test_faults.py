@@ -89,6 +89,7 @@ def test_a_fault_of_autocast_alone():
 
 
 @pytest.mark.parametrize("dtype", [F64, torch.float32, BF16, F16], ids=str)
+@pytest.mark.slow
 def test_random_healthy_networks_are_supported(dtype):
     assert {seed for seed in range(40) if verdicts(*healthy(seed, dtype)) != {"supported"}} == set()
 

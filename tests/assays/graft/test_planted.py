@@ -151,6 +151,7 @@ def test_a_donor_without_the_skill_is_invalid(toy, spoil):
     assert result.findings[2].estimate is None
 
 
+@pytest.mark.slow
 def test_plain_hooks_give_the_same_rows_and_the_result_says_so(result, toy_files):
     models = (str(toy_files / name) for name in ("donor", "recipient"))
     plain = graft(*models, toy_files / "past.csv", fast=False)
@@ -160,6 +161,7 @@ def test_plain_hooks_give_the_same_rows_and_the_result_says_so(result, toy_files
 
 
 @pytest.mark.parametrize(("donor", "recipient"), [("gemma2", "mamba"), ("gpt_neox", "qwen2")])
+@pytest.mark.slow
 def test_unlike_models_and_tokenizers_run_to_a_verdict(donor, recipient):
     result = nnassay.graft(
         (tiny.model(donor).to(torch.bfloat16), tiny.tokenizer(sentencepiece=True, adds_bos=True)),

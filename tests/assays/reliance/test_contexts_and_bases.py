@@ -221,8 +221,8 @@ def test_fields_and_a_template_come_from_flags(command, home, tmp_path):
     for arm, form in (("on", "Say: {0} blue.\nQ: {0}\nA:"), ("off", "Q: {0}\nA:")):
         expected = {word: log_prob(model, form.format(word), " red") for word in WORDS[:12]}
         assert values(result, arm, "log-prob") == pytest.approx(expected, abs=1e-3)
-    status, _, err = command(*words, "--require", "interface-fails")
-    assert status == 2 and "no claim 'interface-fails'" in err
+    status, out, _ = command(*words, "--require", "interface-fails")
+    assert status == 1 and "did not test the claim 'interface-fails'" in out
 
 
 @pytest.mark.parametrize(

@@ -199,6 +199,7 @@ def test_both_models_come_back_as_they_were(fails_after, dtype):
     assert [snapshot(model) for model in models] == before
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_rows_and_another_run_is_refused(tmp_path):
     whole = graft(out=tmp_path).evidence
     (tmp_path / "evidence/arms.parquet").unlink()
