@@ -124,6 +124,7 @@ def verdicts(result):
 
 
 @pytest.mark.parametrize("assay", ASSAYS)
+@pytest.mark.slow
 def test_the_dtype_is_honoured(at, assay):
     with Products() as products:
         assay(at, device="cpu", dtype="bfloat16")

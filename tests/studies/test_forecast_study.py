@@ -4,6 +4,7 @@ import nnassay
 
 
 @pytest.mark.usefixtures("figures")
+@pytest.mark.slow
 def test_calibrating_the_rows_of_the_study_gives_its_figures(command, tmp_path):
     study, again = tmp_path / "study", tmp_path / "again"
     assert command("study", "forecast", "--size", "smoke", "--out", study)[0] == 0

@@ -50,6 +50,7 @@ def test_an_unknown_design_is_refused_with_the_known_ones(command, tmp_path):
 
 
 @pytest.mark.parametrize("design", IN_SCOPE)
+@pytest.mark.slow
 def test_noise_is_rarely_supported_and_an_effect_is_found(design):
     """The bounds leave room for the Monte Carlo error of so few tables."""
     noise, planted = simulated(design, 100, planted=False), simulated(design, 50, planted=True)

@@ -225,6 +225,7 @@ def test_bad_input_is_named_before_anything_is_written(tmp_path, rule, options, 
 
 
 @pytest.mark.usefixtures("figures")
+@pytest.mark.slow
 def test_the_command_audits_a_rule_from_a_file(command, tmp_path):
     rules = ["--rule", "bp", "--rule", f"{EXAMPLE}:TargetProjection"]
     sizes = ["--depth", 2, "--width", 32, "--epochs", 2, "--seeds", 2, "--rate", 0.03]

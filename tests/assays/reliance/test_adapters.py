@@ -212,6 +212,7 @@ def test_a_tokenizer_without_its_vocabulary_is_refused(reliance, edited):
     assert status == 2 and "remove its files to use the base model's" in err
 
 
+@pytest.mark.slow
 def test_the_command_shows_where_the_adapter_helps_and_overrides(reliance, home, tmp_path):
     status, out, _ = reliance("--reference", home / "base")
     assert status == 0 and "supported: helps (stratum taught)" in out
