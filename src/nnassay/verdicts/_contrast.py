@@ -75,7 +75,7 @@ class Contrast:
         """The verdict, given the claim's p-value after Holm's correction."""
         claim, tests = self.claim, self.tests
         refuting = [name for name, (_, p) in tests.items() if p * len(tests) <= stats.TAIL]
-        unbeaten = [name for name, (p, _) in tests.items() if p > stats.TAIL]
+        unbeaten = [name for name, (p, _) in tests.items() if not p <= stats.TAIL]
         # The closest of the controls that decide the verdict, so that its interval explains it.
         control = min(refuting or unbeaten or tests, key=lambda c: self._lead(self.differences[c]))
         closest, gap = self.differences[control], self._gap(control)

@@ -230,3 +230,17 @@ def test_flags_that_override_the_role_column_say_so():
 def test_a_mistake_gets_its_cause(rows, keywords, message):
     with pytest.raises(nnassay.InputError, match=message):
         nnassay.compare(rows, **keywords)
+
+
+def test_runs_beside_clusters_and_fractional_epochs_are_not_passed_over():
+    rows = pd.DataFrame(
+        {"arm": arm, "role": role, "run": run, "item": f"{run}-{i}", "cluster": i // 2}
+        for arm, role in (("ours", "treatment"), ("base", "baseline"))
+        for run in range(3)
+        for i in range(12)
+    )
+    with pytest.raises(nnassay.InputError, match="'run'"):
+        nnassay.compare(rows.assign(value=np.sin(np.arange(72))))
+    wide = pd.DataFrame({"epoch": np.arange(1, 13) / 4, "base": BASE, "ours": OURS})
+    with pytest.raises(nnassay.InputError, match="'epoch'"):
+        nnassay.compare(wide, baseline="base", treatment="ours")

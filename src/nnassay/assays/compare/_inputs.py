@@ -206,6 +206,8 @@ def _melted(table: Table, arms: Sequence[str], config: CompareConfig) -> list[Lo
 
 
 def _holds_scores(table: Table, column: str, like: pd.Series) -> bool:
+    if "epoch" in column.casefold():  # a trainer logs it in fractions
+        return False
     try:
         numbers = pd.Series(to_numbers(table, column, blanks=True)).dropna()
     except InputError:

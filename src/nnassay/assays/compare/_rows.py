@@ -25,7 +25,7 @@ _DEFAULTS = {"stratum": "all", "metric": "value", "split": "test"}
 # How R and pandas write a missing number. An item may well be called "NA".
 _NO_NUMBER = {"na", "n/a", "nan", "none", "null", "<na>", "-"}
 _NUMBER = re.compile(r"[+-]?(\d{1,40}([.,]\d{0,40})?|[.,]\d{1,40})(e[+-]?\d{1,2})?", re.I | re.A)
-_STEPS = re.compile(r"(.*[_/])?(epoch|step|iteration|iter|checkpoint)s?")
+_STEPS = re.compile(r"(.*[_/])?(epoch|(time)?step|iteration|iter|checkpoint)s?(_num|_idx)?")
 _RUNS = re.compile(r"(.*[_/])?(run|checkpoint|ckpt|model|fold|trial|replicate)s?(_(id|name))?")
 # A column groups rows once a row's group has this mean size, which chance ties stay below.
 _CROWDED = {"row": 1.5, "item": 1.5, "seed": 2, "cluster": 2}
@@ -267,7 +267,8 @@ def _check_unused_columns(judged: pd.DataFrame, long: LongTable) -> None:
             fault = "groups an arm's rows"
         elif own.any() and _recurrence(scope[own], arm[own], column[own]) >= 0.5:
             fault = "has labels that recur across arms"
-        for unit in named:
+        # Runs may hide behind clusters too, which do not nest in them.
+        for unit in dict.fromkeys([*named, *(["item"] if _RUNS.fullmatch(name) else [])]):
             labels = judged[unit].factorize()[0]
             own = (labels >= 0) & (column >= 0)
             codes = [each[own] for each in (scope, arm, labels, column)]
