@@ -190,10 +190,14 @@ class ModuleCase(Case):
         """The first of these as the model sees it, if they are text."""
         return []
 
-    def measure(self, model: Any, batch: Items, draw: int | None = None) -> Scores:
-        """One call of the metric. An item whose logits are NaN has no score."""
+    def seed_batch(self, batch: Items, draw: int | None = None) -> None:
+        """Seeds torch for these items, alike in every arm."""
         labels = (self.seed, batch.name, int(batch.indices[0]))
         seed_torch(derive_seed(*labels, *([] if draw is None else [draw])))
+
+    def measure(self, model: Any, batch: Items, draw: int | None = None) -> Scores:
+        """One call of the metric. An item whose logits are NaN has no score."""
+        self.seed_batch(batch, draw)
         broken: set[int] = set()
         given = batch.read(place_of(model)[0] if _is_module(model) else None)
         watching: Any = nullcontext() if self._sketches is None else watched(model)

@@ -8,12 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from nnassay._seeds import derive_seed
 from nnassay.data import Choice, Item, Task
 from nnassay.data.items import Items
 from nnassay.experiments._case import Trial
 from nnassay.experiments._design import ExperimentConfig
-from nnassay.experiments._scoring import Edits, ModuleCase, default_metric, noted, seed_torch
+from nnassay.experiments._scoring import Edits, ModuleCase, default_metric, noted
 from nnassay.lm import (
     ItemScorer,
     LanguageModel,
@@ -114,7 +113,7 @@ class LanguageCase(ModuleCase):
             {site: noted(trial)(change) for site, change in edits.items()} or None
             for trial, edits in edited.items()
         ]
-        seed_torch(derive_seed(self.seed, items.name, int(items.indices[0])))
+        self.seed_batch(items)
         found = self.scorer(items).scores(sets, items.indices.tolist(), whole_words=split == "test")
         return [_named_by_the_items(each) for each in found]
 
@@ -125,7 +124,7 @@ class LanguageCase(ModuleCase):
 
     def as_it_is(self, trial: Trial, model: Any, items: Items) -> Scores:
         """`model` may also be a template, for the same model under another prompt."""
-        seed_torch(derive_seed(self.seed, items.name, int(items.indices[0])))
+        self.seed_batch(items)
         if model is self.model:
             with (scorer := self.scorer(items)).changed():
                 return _named_by_the_items(scorer.scores([None], items.indices.tolist())[0])
