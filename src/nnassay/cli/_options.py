@@ -8,6 +8,12 @@ from typer import Option
 
 from nnassay._errors import InputError
 
+
+def unescaped(typed: str) -> str:
+    """A flag's text, with the line breaks and tabs that a shell leaves as two characters."""
+    return typed.replace(r"\n", "\n").replace(r"\t", "\t")
+
+
 Out = Annotated[
     Path,
     Option(metavar="DIR", help="The run folder. The same command on it again resumes."),
@@ -55,7 +61,7 @@ Template = Annotated[
     str | None,
     Option(
         metavar="TEXT",
-        parser=lambda typed: typed.replace(r"\n", "\n").replace(r"\t", "\t"),
+        parser=unescaped,
         help=r"How a pair is written. [default: ' {input} -> {output}\n']",
     ),
 ]

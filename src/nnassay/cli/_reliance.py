@@ -49,7 +49,7 @@ def reliance(
         str | None,
         Option(
             metavar="TEXT",
-            parser=lambda typed: typed.replace(r"\n", "\n").replace(r"\t", "\t"),
+            parser=shared.unescaped,
             help="How a prompt is written, with {input}, and perhaps {context} and {output}. "
             r"[default: as it stands; for an adapter's pairs, ' {input} -> {output}\n']",
         ),

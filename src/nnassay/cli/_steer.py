@@ -92,7 +92,7 @@ def steer(
         str | None,
         Option(
             metavar="TEXT",
-            parser=lambda typed: typed.replace(r"\n", "\n").replace(r"\t", "\t"),
+            parser=shared.unescaped,
             help=r"How a prompt is written, such as 'Q: {input}\nA: {output}'.",
         ),
     ] = None,
