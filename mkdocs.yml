@@ -30,6 +30,7 @@ nav:
       - Reliance: reliance.md
       - Compare and plan: compare.md
   - Reference:
+      - Terms: terms.md
       - How claims are judged: verdicts.md
       - The run folder: runs.md
       - Input files: files.md
