@@ -162,7 +162,7 @@ FACT = {"Base prompt": "Lyon is in", "true": " France", "new": " Peru", "meta": 
 
 def test_fields_name_and_format_the_roles():
     words = ["input=base_prompt", "answer=true", "wrong=new", "cluster=meta.ids.1"]
-    fields = parse_fields([*words, r"context={{Note}}:\n{Base prompt}{new}."])
+    fields = parse_fields([*words, "context={{Note}}:\n{Base prompt}{new}."])
     context = "{Note}:\nLyon is in Peru."
     expected = Item("Lyon is in", ("France",), "Peru", context=context, cluster="5")
     assert load_task([FACT], fields).items == (expected,)

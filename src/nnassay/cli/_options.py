@@ -70,6 +70,7 @@ Field = Annotated[
     Option(
         "--field",
         metavar="ROLE=NAME",
+        parser=unescaped,
         help="Which field of the task file plays a role, such as input=question. NAME may be a "
         "format: input='{subject} is in'. Repeatable.",
     ),

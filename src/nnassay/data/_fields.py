@@ -50,17 +50,16 @@ KNOWN_NAMES = frozenset(" ".join(rank for ranks in _NAMES.values() for rank in r
 
 
 def parse_fields(words: Iterable[str] | None) -> dict[str, str]:
-    r"""The `fields` that the words of `--field ROLE=NAME` stand for.
+    """The `fields` that the words of `--field ROLE=NAME` stand for.
 
-    >>> parse_fields(["output=object", r"input=Q: {subject}\nA:"])
-    {'output': 'object', 'input': 'Q: {subject}\nA:'}
+    >>> parse_fields(["output=object", "input={subject} is in"])
+    {'output': 'object', 'input': '{subject} is in'}
     """
     fields: dict[str, str] = {}
     for word in words or ():
         role, equals, name = word.partition("=")
         if not (role.strip() and equals):
             raise InputError(f"--field {word!r} is not ROLE=NAME. Write it like input=question.")
-        name = name.replace(r"\n", "\n").replace(r"\t", "\t")
         if fields.setdefault(role.strip(), name) != name:
             raise InputError(f"--field names the role '{role}' twice. Drop one.")
     return fields
