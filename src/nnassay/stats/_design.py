@@ -42,6 +42,7 @@ class Sample:
         first_edition: Whether it is judged by the first edition of the rules.
         shares_clusters: Whether other strata have its clusters too. Even a cluster of one item
             then counts as a cluster.
+        continuous: Whether the values are no rate, even if all happen to be 0 or 1.
     """
 
     values: Floats
@@ -50,10 +51,11 @@ class Sample:
     repeats: bool = False
     first_edition: bool = False
     shares_clusters: bool = False
+    continuous: bool = False
 
     @cached_property
     def is_rate(self) -> bool:
-        return bool(np.all((self.values == 0) | (self.values == 1)))
+        return not self.continuous and bool(np.all((self.values == 0) | (self.values == 1)))
 
     @cached_property
     def means(self) -> dict[str, Floats]:

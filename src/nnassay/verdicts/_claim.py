@@ -58,6 +58,8 @@ class Claim(BaseModel):
         scale: `log` judges a threshold or an estimate on the geometric mean, as norms and
             their ratios need. `log-mean` takes each seed's arithmetic mean first, for sizes
             whose few large values matter.
+        continuous: Whether the values are known to be no rate, as a divergence that is 0 on every
+            item is none.
         quantile: Of the sizes that an exact check holds to the margin; at 1, the largest.
         agreement: A statistic that an estimate or a threshold takes in place of the mean.
         units: The columns that count as replication, outermost first.
@@ -94,6 +96,7 @@ class Claim(BaseModel):
     margin: float = 0.0
     direction: Literal["above", "below", "within"] = "above"
     scale: Literal["linear", "log", "log-mean"] = "linear"
+    continuous: bool = False
     quantile: float = 1.0
     agreement: Agreement | None = None
     units: tuple[str, ...] = ("seed", "item")

@@ -162,10 +162,11 @@ class _Samples:
         found, how = {}, (claim.units, claim.scale, claim.rules)
         for arm in claim.arms:
             places = self._scopes.places(scope | {"arm": arm})
-            key = (*scope.items(), arm, *how)
+            key = (*scope.items(), arm, *how, claim.continuous)
             if len(places):
                 if key not in self._made:
-                    self._made[key] = self._scopes.sample(places, *how)
+                    sample = self._scopes.sample(places, *how)
+                    self._made[key] = replace(sample, continuous=claim.continuous)
                 found[arm] = self._made[key]
         return found
 
@@ -202,6 +203,9 @@ class _Case:
 
     def finding(self, adjusted_p: float, family_size: int) -> Finding:
         claim = self.claim
+        if claim.kind == "estimate" and claim.subject and not (self._samples or claim.preflights):
+            reason = f"{claim.subject} is undefined, as no item counts toward it"
+            return finding_for(claim, None, reason)
         if self._gap or (self._fault and claim.kind == "estimate"):
             verdict = None if claim.kind == "estimate" else Verdict.INVALID
             return finding_for(claim, verdict, f"nothing can be said, because {self._fault}")

@@ -214,11 +214,12 @@ def test_fields_and_a_template_come_from_flags(command, home, tmp_path):
     words += ["--field", "input=q", "--field", "output=true", "--out", tmp_path / "run"]
     status, _, err = command(*words)
     assert status == 2 and "its fields are q, true, new" in err and "--field context=" in err
-    words += ["--field", "context=Say: {q}{new}.", "--template", r"{context}\nQ: {input}\nA:"]
+    words += ["--field", r"context=Say:\t{q}{new}.", "--template", r"{context}\nQ: {input}\nA:"]
     status, out, _ = command(*words)
     assert status == 0 and "--field wrong=NAME" in out
+    assert "the share that it spoils is undefined, as no item counts toward it" in out
     result, model = nnassay.load(tmp_path / "run"), tiny.model("llama")
-    for arm, form in (("on", "Say: {0} blue.\nQ: {0}\nA:"), ("off", "Q: {0}\nA:")):
+    for arm, form in (("on", "Say:\t{0} blue.\nQ: {0}\nA:"), ("off", "Q: {0}\nA:")):
         expected = {word: log_prob(model, form.format(word), " red") for word in WORDS[:12]}
         assert values(result, arm, "log-prob") == pytest.approx(expected, abs=1e-3)
     status, out, _ = command(*words, "--require", "interface-fails")
@@ -259,6 +260,8 @@ def test_a_fine_tune_that_forgot_fails_the_gate_and_its_copy_is_invalid(command,
     judged = [each for each in result.findings if each.verdict]
     assert status == 1 and len(judged) == 3
     assert all(each.verdict == "invalid" and "a copy of its base" in each.reason for each in judged)
+    moved = [(f.estimate, f.low, f.high) for f in result.findings if f.claim == "kl-from-base"]
+    assert moved == [(0, None, None)] * 2
 
 
 def test_a_resume_sees_a_chat_template_that_changed_under_the_same_name(tmp_path):

@@ -214,7 +214,14 @@ def estimate(name: str, stratum: str, arm: Arm = ON, head: str | None = None) ->
     """The mean of the metric of this name, with no verdict."""
     where = {"stratum": stratum} | ({} if head is None else {"head": head})
     subject = _SUBJECTS[name] if head is None else f"the accuracy of the head '{head}'"
-    return Claim(name=name, kind="estimate", arm=arm.name, subject=subject, **_about(where, name))
+    return Claim(
+        name=name,
+        kind="estimate",
+        arm=arm.name,
+        subject=subject,
+        continuous=name == KL,
+        **_about(where, name),
+    )
 
 
 def _switch_works(off: str) -> Claim:
