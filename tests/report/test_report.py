@@ -1,3 +1,4 @@
+import html
 import re
 
 import matplotlib
@@ -48,3 +49,10 @@ def test_a_notebook_gets_a_fragment_and_keeps_its_style(folder):
         fragment = nnassay.load(folder)._repr_html_()
         assert matplotlib.rcParams["font.size"] == 23
     assert "<html" not in fragment and "<img" in fragment
+
+
+def test_a_column_that_never_changes_is_said_once_and_stays_in_the_file(folder):
+    page = html.unescape((folder / "report.html").read_text())
+    assert "<th>stratum</th>" not in page and page.count("<b>stratum</b> _s$^$;") == 2
+    assert "<th>arm</th>" in page and "<th>estimate</th>" in page
+    assert set(pd.read_csv(folder / "tables/arms.csv")["stratum"]) == {"_s$^$"}

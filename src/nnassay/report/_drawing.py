@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 COLUMN_INCHES = 3.4
 DPI = 200
+_GAP_INCHES = 0.2
 FONT = "DejaVu Sans"
 """Matplotlib ships it, so a figure is the same on every machine."""
 _UNNAMED = re.compile(r"|_nolegend_|_(child|container)\d+")
@@ -93,7 +94,9 @@ def _laid_out(figure: Figure) -> "Canvas":
     title_height = 0.14 * (1 + max(title.count("\n") for title in titles))
     size = (COLUMN_INCHES * across, sum(heights) + title_height * len(lines) + 0.35)
     canvas = matplotlib.figure.Figure(size, layout="constrained")
-    grid = canvas.add_gridspec(len(lines), across, height_ratios=heights)
+    # Without a gap, a title would read as a second line of the axis label above it.
+    gap = _GAP_INCHES * len(lines) / size[1]
+    grid = canvas.add_gridspec(len(lines), across, height_ratios=heights, hspace=gap)
     legend: dict[str, Any] = {}
     for i, (panel, title) in enumerate(zip(figure.panels, titles, strict=True)):
         axes = canvas.add_subplot(grid[i])
@@ -117,7 +120,7 @@ def _labelled(axes: "Axes") -> dict[str, Any]:
 def _add_legend(canvas: "Canvas", entries: dict[str, Any], across: int) -> None:
     """In as many columns as fit the width. The figure grows by the lines that it then needs."""
     labels = [wrapped(label, 48) for label in entries]
-    for count in range(min(3 * across, len(labels)), 0, -1):
+    for count in range(min(4 * across, len(labels)), 0, -1):
         blanks = [" "] * len(labels)  # Before 3.10, a legend drops such a label too.
         legend = canvas.legend(entries.values(), blanks, loc="outside lower center", ncols=count)
         for text, label in zip(legend.get_texts(), labels, strict=True):

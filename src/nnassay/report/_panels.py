@@ -33,7 +33,9 @@ SHADES = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#00
 SHAPES = "osD^vP*X"
 
 _MOST_ROWS = 60
+_FLAT = 0.01
 _DASHES = ("-", "--", ":", "-.")
+_SPARE_MARKERS = "v*P<>p"
 _CHARACTERS_ACROSS = 32
 _CHARACTERS_A_CELL, _CHARACTERS_A_PANEL, _MOST_LINES = 8, 44, 6
 
@@ -65,7 +67,8 @@ class Intervals:
         for role, rows in shown.groupby("role", sort=False):
             colour = COLOURS[role]
             axes.hlines(rows.index, rows["low"], rows["high"], color=colour, linewidth=1.3)
-            axes.plot(rows["estimate"], rows.index, MARKERS[role], color=colour, label=role, ms=4)
+            style = {"color": colour, "label": role, "ms": _size(MARKERS[role], 5), "mew": 0}
+            axes.plot(rows["estimate"], rows.index, MARKERS[role], **style)
         if self.threshold:
             at, name = self.threshold
             axes.axvline(at, color="black", linestyle="--", linewidth=0.8, label=name)
@@ -115,6 +118,10 @@ class Bars:
                 linewidth=0.8,
             )
             axes.vlines(x, rows["low"], rows["high"], color="black", linewidth=0.8)
+            # A bar of no height would leave an interval that belongs to no series.
+            flat = x[rows["estimate"].abs() < _FLAT * order["estimate"].abs().max()]
+            ends = flat - width * 0.44, flat + width * 0.44
+            axes.hlines([0] * len(flat), *ends, colour, linewidth=2.5, zorder=3, clip_on=False)
         if self.threshold:
             at, name = self.threshold
             axes.axhline(at, color="black", linestyle="--", linewidth=0.8, label=name)
@@ -149,9 +156,10 @@ class Curves:
         for i, (label, unsorted, colour, repeat) in enumerate(series(self.rows)):
             rows = unsorted.sort_values("x")
             own = MARKERS[rows["role"].iloc[0]] if "role" in rows else SHAPES[i % len(SHAPES)]
-            marker = own if repeat < 2 else SHAPES[-repeat % len(SHAPES)]
-            style = marker + _DASHES[repeat % len(_DASHES)]
-            axes.plot(rows["x"], rows["estimate"], style, color=colour, label=label, ms=3, lw=1.1)
+            # A legend's short line hides the dashes, so each further series has its own marker.
+            marker = _SPARE_MARKERS[(repeat - 1) % len(_SPARE_MARKERS)] if repeat else own
+            style = {"color": colour, "label": label, "ms": _size(marker, 4), "mew": 0, "lw": 1.1}
+            axes.plot(rows["x"], rows["estimate"], marker + _DASHES[repeat % len(_DASHES)], **style)
             axes.fill_between(rows["x"], rows["low"], rows["high"], color=colour, alpha=0.16, lw=0)
         for i, (at, name) in enumerate(self.levels, start=1):
             axes.axhline(at, color="black", ls=_DASHES[i % len(_DASHES)], lw=0.8, label=name)
@@ -212,6 +220,11 @@ class Heat:
         axes.figure.colorbar(cells, ax=axes, label=self.axes_names[2])
 
 
+def _size(marker: str, points: float) -> float:
+    """Crosses and stars have less ink, and would read as blots at the size of a dot."""
+    return points * (1.3 if marker in "XP*" else 1)
+
+
 def _spelled(row: Any) -> str:
     """The estimate above its interval, with no leading zeros, so that five fit across."""
     estimate, low, high = (
@@ -263,11 +276,12 @@ class Margins:
             marker = "o" if verdict == "supported" else "X"
             colour = VERDICT_COLOURS[verdict]
             values = own["value"].clip(lower=edge)
-            axes.plot(values, own.index, marker, color=colour, label=verdict, ms=4, clip_on=False)
+            style = {"color": colour, "label": verdict, "ms": _size(marker, 5), "mew": 0}
+            axes.plot(values, own.index, marker, clip_on=False, **style)
         axes.axvline(1, color="black", linestyle="--", linewidth=0.8, label=self.limit)
         axes.set(xscale="log", xlabel=self.xlabel, ylim=(len(rows) - 0.5, -0.5))
         axes.set_xlim(edge, max(10, 3 * rows["value"].max()))
         axes.set_yticks(rows.index, self._labels)
         axes.locator_params(axis="x", numticks=4)
-        axes.tick_params(axis="y", length=0)
+        axes.tick_params(axis="y", length=0, pad=6)
         axes.grid(axis="y")

@@ -43,6 +43,19 @@ def cells(table: Table) -> pd.DataFrame:
     return rows.astype(object).map(_shown).rename(columns=_shown)
 
 
+def folded(table: Table) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The cells without the columns that say the same in every row, and what each of those says.
+
+    On a narrow screen they would push the estimates out of sight.
+    """
+    shown = cells(table)
+    alike = (shown.nunique() == 1) & (len(shown) > 1) & (shown.columns != "estimate")
+    if alike.all():
+        return shown, {}
+    same = {name: own.iloc[0] for name, own in shown.loc[:, alike].items() if own.iloc[0]}
+    return shown.loc[:, ~alike], same
+
+
 def csv(table: Table) -> str:
     """Numbers in full. A quote goes before text that a spreadsheet would run as a formula."""
 

@@ -41,7 +41,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         claims=_MEANINGS,
         rerun=_rerun(config),
         notes=[*manifest.notes, *_tolerances(rows)],
-        figures=[Figure("gaps", caption, [Margins(drawn, "size over limit", "limit")])]
+        figures=[Figure("gaps", caption, [Margins(drawn, "multiple of the limit", "limit")])]
         if len(drawn)
         else [],
         tables=_tables(rows),

@@ -26,12 +26,12 @@ from nnassay.runs import Manifest
 from nnassay.verdicts import Finding, Judgement, Verdict, matching
 
 MEANINGS = {name: f"{each.reading.capitalize()}." for name, each in CONTRASTS.items()} | {
-    claims.RETAINS: "With the add-on, the model is no worse on what it must keep.",
+    claims.RETAINS: "The model is no worse on the tasks that it must keep.",
     claims.SHARE: "The share of the gap to the reference that switching the add-on off closes.",
     claims.HEAD_ACCURACY: "How often each of the add-on's heads is right.",
     claims.SPOILS: "How often the context turns a right answer into a wrong one.",
     claims.MENDS: "How often the context turns a wrong answer into a right one.",
-    claims.KL: "At least how far the predictions along each answer have moved from the base's.",
+    claims.KL: "How far the predictions have moved from the base's, as a lower bound.",
 }
 # What the arms and the claims come to, for the two add-ons that have plainer words.
 _OF_CONTEXT = {
@@ -153,11 +153,11 @@ def disagreements(levels: pd.DataFrame) -> Iterator[str]:
 def commonest(rows: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
     """Each group's five commonest outputs, with their counts."""
 
-    def listed(said: pd.Series) -> str:
+    def top_five(said: pd.Series) -> str:
         counts = said.value_counts(sort=False).sort_values(ascending=False, kind="stable")
         return ", ".join(f"{output} ({count})" for output, count in counts.head(5).items())
 
-    return rows.groupby(list(by), sort=False)["said"].agg(listed).reset_index(name="commonest")
+    return rows.groupby(list(by), sort=False)["said"].agg(top_five).reset_index(name="commonest")
 
 
 def contrasts_told(names: list[str]) -> str:
@@ -204,6 +204,7 @@ def _figures(
         for (name, metric), rows in contrasts.groupby(["stratum", "metric"], sort=False)
     ]
     by_head = heads.assign(label=heads["stratum"], role="diagnostic").groupby("head", sort=False)
+    crosses = " A cross marks a difference from the sham." if SHAM.name in config["arms"] else ""
     return [
         *paged(
             "arms", f"Each arm's {listed(levels['metric'].unique())}, with 95% intervals.", bars
@@ -211,7 +212,7 @@ def _figures(
         *paged(
             "contrasts",
             "Each claim's paired difference. It holds when the 95% interval lies beyond the "
-            "margin. A cross marks a difference from the sham.",
+            f"margin.{crosses}",
             differences,
         ),
         *paged(
@@ -290,13 +291,13 @@ def _near_zero(manifest: Manifest, levels: pd.DataFrame) -> Iterator[str]:
     """A small model often knows the answer, and says " the"."""
     alone = matching(levels, {"arm": OFF.name, "metric": "accuracy"})
     low = alone[alone["estimate"] < _NEAR_ZERO] if _words(manifest.config) else alone[:0]
-    for stratum in low["stratum"]:
-        if manifest.details.get("scoring", {}).get(stratum, {}).get("generated"):
-            yield (
-                f"{stratum}: off is near 0, yet a model may know an answer and begin with another "
-                "word. Give each item choices or a wrong answer (--field wrong=NAME), to score "
-                "which one the model prefers."
-            )
+    scoring = manifest.details.get("scoring", {})
+    if strata := [name for name in low["stratum"] if scoring.get(name, {}).get("generated")]:
+        yield (
+            f"{listed(strata)}: off is near 0, yet a model may know an answer and begin with "
+            "another word. Give each item choices or a wrong answer (--field wrong=NAME), to score "
+            "which one the model prefers."
+        )
 
 
 def _method(manifest: Manifest, scored: pd.DataFrame) -> str:

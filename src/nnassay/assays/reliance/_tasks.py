@@ -363,7 +363,7 @@ def _copying(name: str, items: Sequence[Any]) -> Iterator[str]:
         f"{name}: the right answer occurs in "
         f"{share(_occurs(_answers(item), item.question) for item in items)} of the questions and "
         f"{share(_occurs(_answers(item), item.context) for item in items)} of the contexts"
-        f"{rivals}. A model can follow those by copying."
+        f"{rivals}. Where it occurs, a model can get it by copying."
     )
 
 
