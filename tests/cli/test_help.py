@@ -12,6 +12,7 @@ from nnassay.studies import STUDIES
 
 COMMANDS = typer.main.get_command(app).commands
 SHARED = {"--out", "--seed", "--device", "--dtype", "--workers", "--config", "--require"}
+COMMON = {"--margin", "--retain-margin", "--task", "--keep", "--data", "--template", "--chat"}
 
 
 def flags(name):
@@ -44,14 +45,34 @@ def test_a_flag_has_one_form_in_every_command():
     for name in COMMANDS:
         # A command that draws nothing at random reads its seeds from a column.
         shared = SHARED - {"--seed"} if name in ("compare", "plan") else SHARED
-        for flag in {*shared, "--margin", "--task", "--data", "--template"} & set(flags(name)):
+        for flag in (shared | COMMON) & set(flags(name)):
             assert forms.setdefault(flag, flags(name)[flag].metavar) == flags(name)[flag].metavar
 
 
 @pytest.mark.parametrize("name", ["graft", "audit", "steer"])
 def test_help_names_the_claims_that_can_be_required(command, name):
     listed = re.search(r"Claims: (.*?)\n\n", command(name, "--help")[1], re.S)[1]
-    assert re.split(r",\s+", listed) == [*import_module(f"nnassay.assays.{name}").CLAIMS]
+    names = re.split(r"[,;]\s+", re.sub(r"with --\w+, ", "", listed))
+    assert names == [*import_module(f"nnassay.assays.{name}").CLAIMS]
+
+
+@pytest.mark.parametrize(
+    ("words", "claim", "flag"),
+    [
+        ("steer --model m --task sentiment", "retains", "--keep"),
+        ("reliance --model m --base b --task morph", "retains", "--keep"),
+        ("reliance --model m --base b --task morph", "content-matters", "--context"),
+        ("forecast --data digits", "beats-baseline", "--measure"),
+    ],
+)
+def test_a_claim_that_needs_a_flag_names_it(command, tmp_path, words, claim, flag):
+    status, _, error = command(*words.split(), "--out", tmp_path, "--require", claim)
+    assert status == 2 and f"'{claim}' is tested only with {flag}." in error
+
+
+def test_a_name_that_is_no_device_gets_the_usual_ones(command, tmp_path):
+    status, _, error = command("forecast", "--data", "digits", "--out", tmp_path, "--device", "gpu")
+    assert status == 2 and "There is no device 'gpu'. Try --device cpu or cuda" in error
 
 
 def test_help_lists_every_study(command):

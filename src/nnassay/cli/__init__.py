@@ -10,7 +10,7 @@ from nnassay.cli._options import Workers
 
 # In the order of the help. Each is the function of its name in the file of its name.
 _COMMANDS = (
-    *("graft", "steer", "reliance", "audit", "forecast", "gradients", "match"),
+    *("steer", "graft", "reliance", "audit", "forecast", "gradients", "match"),
     *("compare", "plan", "calibration", "study", "report", "cache"),
 )
 
@@ -41,6 +41,9 @@ def _root(
     ),
 ) -> None:
     """Test claims about neural networks, with the controls that a strict reviewer would ask for.
+
+    Each command's --help has an example. To test an intervention of your own, call
+    nnassay.experiment in Python.
 
     Exit status: 0 when the run finished, 1 when a claim named by --require is not supported,
     2 for bad input, 3 when a run stopped and can be resumed, 4 for a fault in nnassay, and 130

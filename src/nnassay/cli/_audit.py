@@ -64,7 +64,7 @@ def audit(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Does a learning rule train a network's deep layers?
+    """Does my learning rule train the deep layers?
 
     Each rule is trained beside backprop, and beside a baseline with frozen blocks.
 

@@ -8,8 +8,9 @@ from nnassay._errors import InputError
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Delete every entry.")] = False) -> None:
-    """Show or clear the cache of models' states on the bank.
+    """Show or clear the cache of language models' activations.
 
+    A graft fits its map on the activations of some built-in texts, and later runs reuse them.
     NNASSAY_CACHE names its folder, and NNASSAY_CACHE_GB its size limit; 0 turns it off.
 
     \b

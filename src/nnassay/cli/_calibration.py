@@ -29,7 +29,7 @@ def calibration(
     bootstrap_seed: Annotated[int, Option(metavar="N", help="The bootstrap's seed.")] = 2027,
     baseline: Annotated[
         str | None,
-        Option(metavar="COLUMN", help="The predictor to beat. [default: baseline_gap, if any]"),
+        Option(metavar="COL", help="The predictor to beat. [default: baseline_gap, if any]"),
     ] = None,
     decimal: shared.Decimal = None,
     require: shared.Require = None,
@@ -37,7 +37,7 @@ def calibration(
     """In a table of forecasts, how good is each predictor?
 
     \b
-    Claim: beats-baseline
+    Claims: beats-baseline
 
     \b
     Example:

@@ -67,7 +67,7 @@ def forecast(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """How much loss will feedback alignment cost against backprop?
+    """What will feedback alignment cost, against backprop?
 
     \b
     Claims: costs-loss; with --measure, beats-baseline
@@ -99,8 +99,8 @@ def forecast(
         workers=workers,
     )
     processes = settings.pop("workers", 1)
-    when_measured = [assay.BEATS_BASELINE] if ForecastConfig.of(settings).measure else []
-    check_required(require, [assay.COSTS_LOSS, *when_measured])
+    lacking = {} if ForecastConfig.of(settings).measure else {assay.BEATS_BASELINE: "--measure"}
+    check_required(require, [assay.COSTS_LOSS, assay.BEATS_BASELINE], lacking)
     with Factory.named(model).loaded() if model else nullcontext() as make:
         result = assay.forecast(data, make, out=out, workers=processes, **settings)
     conclude(result, out, require)

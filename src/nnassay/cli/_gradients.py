@@ -31,18 +31,16 @@ def gradients(
         str | None,
         Option(metavar="NAME", help="Such as cpu or cuda:0. [default: the factory's own]"),
     ] = None,
-    workers: Annotated[
-        int | None, Option(metavar="N", help="A check is one job, so it uses one.")
-    ] = None,
+    workers: shared.OneWorker = None,
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Is the gradient that autograd gives the true one?
+    """Is this gradient the true one?
 
-    It checks at the precision in use, and names the operation at fault.
+    It checks autograd's gradient at the precision in use, and names the operation at fault.
 
     \b
-    Claim: gradient-correct
+    Claims: gradient-correct
 
     \b
     Example:

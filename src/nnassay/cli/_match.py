@@ -31,9 +31,7 @@ def match(
     tokens: Annotated[
         int | None, Option(metavar="N", help="The length of the model's texts. [default: 16]")
     ] = None,
-    any_base: Annotated[
-        bool, Option("--any-base", help="Go on although the adapter names another base model.")
-    ] = False,
+    any_base: shared.AnyBase = False,
     dtype: Annotated[
         str | None,
         Option(
@@ -42,10 +40,14 @@ def match(
         ),
     ] = None,
     seed: shared.Seed = None,
-    device: shared.Device = None,
-    workers: Annotated[
-        int | None, Option(metavar="N", help="A check is one job, so it uses one.")
+    device: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Such as cpu or cuda:0. [default: the factory's own, or cuda if any]",
+        ),
     ] = None,
+    workers: shared.OneWorker = None,
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:

@@ -39,6 +39,7 @@ Dtype = Annotated[
     Option(metavar="NAME", help="float32, bfloat16, float16 or float64. [default: float32]"),
 ]
 Workers = Annotated[int | None, Option(metavar="N", help="Jobs to run at once. [default: 1]")]
+OneWorker = Annotated[int | None, Option(metavar="N", help="A check is one job, so it uses one.")]
 Config = Annotated[
     Path | None, Option(metavar="FILE.toml", help="A file of settings. Flags override it.")
 ]
@@ -74,6 +75,18 @@ Field = Annotated[
         help="Which field of the task file plays a role, such as input=question. NAME may be a "
         "format: input='{subject} is in'. Repeatable.",
     ),
+]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")]
+Keep = Annotated[
+    list[str] | None,
+    Option(metavar="NAME_OR_FILE", help="Another task, which must not be harmed. Repeatable."),
+]
+RetainMargin = Annotated[
+    float | None,
+    Option(metavar="X", help="The largest loss on --keep that is no harm. [default: 0.05]"),
+]
+AnyBase = Annotated[
+    bool, Option("--any-base", help="Go on although the adapter names another base model.")
 ]
 AccuracyMargin = Annotated[
     float | None,

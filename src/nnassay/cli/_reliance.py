@@ -9,6 +9,13 @@ from nnassay._errors import InputError
 from nnassay.cli import _options as shared
 from nnassay.cli._verdicts import check_required, conclude
 
+_TESTED_WITH = {
+    "retains": "--keep",
+    "path-degraded": "--reference",
+    "content-matters": "--context",
+    "interface-fails": "--context",
+}
+
 
 def reliance(
     *,
@@ -29,10 +36,7 @@ def reliance(
     ] = False,
     task: shared.Tasks,
     out: shared.Out,
-    keep: Annotated[
-        list[str] | None,
-        Option(metavar="NAME_OR_FILE", help="A task that the add-on must not harm. Repeatable."),
-    ] = None,
+    keep: shared.Keep = None,
     field: shared.Field = None,
     reference: Annotated[
         str | None,
@@ -62,20 +66,15 @@ def reliance(
             help="Use the tokenizer's chat template. [default: yes, but for an adapter's pairs]",
         ),
     ] = None,
-    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    system: shared.System = None,
     margin: Annotated[
         float | None, Option(metavar="X", help="The smallest gain worth a claim. [default: 0.1]")
     ] = None,
-    retain_margin: Annotated[
-        float | None,
-        Option(metavar="X", help="The largest loss on --keep that is no harm. [default: 0.05]"),
-    ] = None,
+    retain_margin: shared.RetainMargin = None,
     max_test: Annotated[
         int | None, Option(metavar="N", help="Most items to score in a stratum. [default: 1000]")
     ] = None,
-    any_base: Annotated[
-        bool, Option("--any-base", help="Go on although the adapter names another base model.")
-    ] = False,
+    any_base: shared.AnyBase = False,
     seed: shared.Seed = None,
     device: shared.LanguageDevice = None,
     dtype: shared.Dtype = None,
@@ -83,15 +82,15 @@ def reliance(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Does a model lean on its context, adapter or fine-tune?
+    """Does my model lean on its adapter, context or fine-tune?
 
-    Give one of --context, --adapter and --base. Each task is a stratum, scored with the add-on on
-    and off.
+    Name that add-on with one of --adapter, --context and --base. Each task is scored with it on
+    and off, and gets verdicts of its own.
 
     \b
     Claims: helps, overrides; with --keep, retains; with --reference,
-    path-degraded; with --context, content-matters and, if the items
-    have a gold_context, interface-fails
+      path-degraded; with --context, content-matters and, if the items
+      have a gold_context, interface-fails
 
     \b
     Example:
@@ -125,10 +124,9 @@ def reliance(
     checked = claims.LanguageConfig.of(settings)
     if [adapter is not None, base is not None, checked.context].count(True) != 1:
         raise InputError("Name the add-on with exactly one of --context, --adapter and --base.")
-    arms = [claims.ON, claims.OFF, *([claims.REFERENCE] if reference else [])]
-    arms += [claims.ORACLE, claims.SHAM] if checked.context else []
-    testable = claims.possible([arm.name for arm in arms])
-    check_required(require, [*testable, *([claims.RETAINS] if keep else [])])
+    used = {"--keep": keep, "--reference": reference, "--context": checked.context}
+    lacking = {claim: flag for claim, flag in _TESTED_WITH.items() if not used[flag]}
+    check_required(require, ["helps", "overrides", *_TESTED_WITH], lacking)
     given: dict[str, Any] = {"adapter": adapter, "base": base, "reference": reference}
     result = run(model, task, keep=keep or None, out=out, **given, **apart, **checked.model_dump())
     conclude(result, out, require)

@@ -5,11 +5,16 @@ from typing import Annotated
 
 from typer import Option
 
-from nnassay._errors import InputError
 from nnassay.cli import _options as shared
 from nnassay.cli._verdicts import check_required, conclude
 
 _NOT_SETTINGS = ("vector", "donor", "keep", "judge", "openings", "neutral", "workers")
+_TESTED_WITH = {
+    "shows-in-text": "judge",
+    "transfers": "donor",
+    "retains": "keep",
+    "beats-prompt": "prompt",
+}
 
 
 def steer(
@@ -23,7 +28,7 @@ def steer(
     out: shared.Out = Path("runs/steer"),
     vector: Annotated[
         str | None,
-        Option(metavar="FILE", help="Test this vector (.safetensors, .npy or .gguf), not ours."),
+        Option(metavar="FILE", help="Test this vector (.safetensors, .npy or .gguf); fit none."),
     ] = None,
     donor: Annotated[
         str | None, Option(metavar="MODEL", help="Fit the vector in this model, and carry it over.")
@@ -42,10 +47,7 @@ def steer(
         str | None,
         Option(metavar="FILE", help="Prompts to generate from. [default: the test items']"),
     ] = None,
-    keep: Annotated[
-        list[str] | None,
-        Option(metavar="NAME_OR_FILE", help="A task that the vector must not harm. Repeatable."),
-    ] = None,
+    keep: shared.Keep = None,
     prompt: Annotated[
         str | None, Option(metavar="TEXT", help="An instruction to compare the vector with.")
     ] = None,
@@ -64,7 +66,7 @@ def steer(
     layers: Annotated[
         list[int] | None,
         Option(
-            "--layer", metavar="N", help="Search this block, from 0. Repeatable. [default: four]"
+            "--layer", metavar="N", help="Search this layer, from 0. Repeatable. [default: four]"
         ),
     ] = None,
     positions: Annotated[
@@ -84,10 +86,15 @@ def steer(
         str | None, Option(metavar="LABEL", help="For texts with two labels, the behaviour's.")
     ] = None,
     field: shared.Field = None,
-    no_chat: Annotated[
-        bool | None, Option("--no-chat", help="Do not use the tokenizer's chat template.")
+    chat: Annotated[
+        bool | None,
+        Option(
+            "--chat/--no-chat",
+            show_default=False,
+            help="Use the tokenizer's chat template. [default: yes]",
+        ),
     ] = None,
-    system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    system: shared.System = None,
     template: Annotated[
         str | None,
         Option(
@@ -100,6 +107,7 @@ def steer(
         float | None,
         Option(metavar="X", help="The smallest gain in log-odds worth a claim. [default: 0.1]"),
     ] = None,
+    retain_margin: shared.RetainMargin = None,
     max_fit: Annotated[
         int | None, Option(metavar="N", help="Most pairs to fit on. [default: 200]")
     ] = None,
@@ -123,10 +131,11 @@ def steer(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Does a vector steer a language model, and what does it break?
+    """Does this vector steer the model, and what does it break?
 
     \b
-    Claims: steers, shows-in-text, transfers, retains, beats-prompt
+    Claims: steers; with --judge, shows-in-text; with --donor, transfers;
+      with --keep, retains; with --prompt, beats-prompt
 
     \b
     Example:
@@ -136,21 +145,12 @@ def steer(
     from nnassay.assays.steer import CLAIMS, SteerConfig, steer
     from nnassay.data import parse_fields
 
-    check_required(require, CLAIMS)
-    for name in ("model", "task", "out", "field", "no_chat", "config", "require"):
+    for name in ("model", "task", "out", "field", "config", "require"):
         del flags[name]
-    flags |= {"fields": parse_fields(field) or None, "chat": False if no_chat else None}
-    settings = shared.settings_from(config, **flags)
-    _check_tested(require, settings)
+    settings = shared.settings_from(config, **flags, fields=parse_fields(field) or None)
+    lacking = {claim: f"--{name}" for claim, name in _TESTED_WITH.items() if not settings.get(name)}
+    check_required(require, CLAIMS, lacking)
     apart = {name: settings.pop(name) for name in _NOT_SETTINGS if name in settings}
     # A key of the file must never be taken for one of the function's other arguments.
     checked = SteerConfig.of(settings).model_dump()
     conclude(steer(model, task, out=out, **apart, **checked), out, require)
-
-
-def _check_tested(required: list[str] | None, settings: dict[str, object]) -> None:
-    """A claim that the run does not test must not pass for a supported one."""
-    needs = {"shows-in-text": "judge", "transfers": "donor", "retains": "keep"}
-    for claim, flag in (needs | {"beats-prompt": "prompt"}).items():
-        if claim in (required or ()) and not settings.get(flag):
-            raise InputError(f"The claim '{claim}' is tested only with --{flag}. Add that flag.")

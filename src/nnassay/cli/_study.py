@@ -16,7 +16,7 @@ def study(
     *,
     out: shared.Out,
     size: Annotated[
-        str, Option(metavar="|".join(SIZES), help="Seconds, minutes, or the source's sizes.")
+        str, Option(metavar="|".join(SIZES), help="Takes seconds, minutes, or far longer.")
     ] = "default",
     seed: shared.Seed = None,
     device: shared.Device = None,
@@ -36,6 +36,11 @@ def study(
       floating-point  networks whose computed gradient is anything one likes
       store           why a model with a memory store fails on new objects
       verdicts        how often nnassay's own verdicts are wrong
+
+    \b
+    Never run, so its time and its results are unknown:
+      --size full of graft-lm, graft-toy, audit, forecast, floating-point,
+      store and verdicts
 
     \b
     Example:

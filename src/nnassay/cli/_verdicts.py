@@ -1,7 +1,7 @@
 """Shows a result in the terminal, and turns it into the exit status."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,11 +20,22 @@ _STYLES = {
 }
 
 
-def check_required(required: list[str] | None, claims: Collection[str]) -> None:
-    """A mistyped claim is refused before the run, and never passes for a supported one."""
+def check_required(
+    required: list[str] | None, claims: Collection[str], lacking: Mapping[str, str] | None = None
+) -> None:
+    """Refuses, before the run, a required claim that is mistyped or would not be tested.
+
+    Args:
+        lacking: For each claim that the run would not test, the flag that it needs.
+    """
     for name in required or ():
+        if lacking and name in lacking:
+            flag = lacking[name]
+            raise InputError(f"The claim '{name}' is tested only with {flag}. Add that flag.")
         if name not in claims:
-            raise InputError(f"There is no claim '{name}' to require. Use {' or '.join(claims)}.")
+            from nnassay.report import listed
+
+            raise InputError(f"There is no claim '{name}' to require. Use {listed(claims, 'or')}.")
 
 
 def printable(text: str) -> str:

@@ -20,6 +20,10 @@ def usable_device(device: str | None) -> str:
             "one device, such as cpu or cuda, or leave the device out."
         )
     try:
+        torch.device(device)
+    except RuntimeError:
+        raise InputError(f"There is no device '{device}'. Try --device cpu or cuda.") from None
+    try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(

@@ -339,7 +339,7 @@ def test_an_empty_task_a_long_prompt_and_an_untestable_claim_are_refused(relianc
     (tmp_path / "long.csv").write_text("input,output\n" + "go " * 3000 + ",went\n")
     assert "empty" in reliance("--task", tmp_path / "empty.csv")[2].replace("empty.csv", "")
     assert "the window of" in reliance("--task", tmp_path / "long.csv")[2]
-    assert "no claim 'path-degraded'" in reliance("--require", "path-degraded")[2]
+    assert "only with --reference" in reliance("--require", "path-degraded")[2]
 
 
 def test_two_adapters_that_are_active_together_are_both_switched_off():

@@ -364,7 +364,7 @@ def test_a_language_model_whose_logits_are_not_numbers_is_invalid(metric):
         ([], "exactly one of"),
         (["--context", "--base", "{home}/copy"], "exactly one of"),
         (["--base", "{home}/missing"], "No model folder"),
-        (["--base", "{home}/copy", "--require", "retains"], "no claim 'retains'"),
+        (["--base", "{home}/copy", "--require", "retains"], "only with --keep"),
         (["--base", "{home}/copy", "--keep", "{home}/new.csv"], "named 'new'"),
         (["--base", "{home}/copy", "--metric", "bleu"], "cannot be 'bleu'"),
         (["--base", "{home}/copy", "--margin", "10"], "margin cannot be 10"),
