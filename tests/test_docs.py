@@ -361,7 +361,8 @@ def test_a_page_names_real_flags_and_files_and_hides_no_code(page):
     }
     prose = FENCE.sub("", PAGES[page])
     assert "```" not in prose
-    flags = {flag for each in COMMANDS.values() for one in each.params for flag in one.opts}
+    options = (one for each in COMMANDS.values() for one in each.params)
+    flags = {flag for one in options for flag in (*one.opts, *one.secondary_opts)}
     assert set(re.findall(r"`(--[a-z-]+)", prose)) <= flags | {"--help", "--version"}
     paths = re.findall(r"\b(?:examples|benchmarks|tests|scripts)/[\w/.-]*\w", prose)
     assert [path for path in paths if not (ROOT / path).exists()] == []

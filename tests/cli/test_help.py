@@ -3,10 +3,12 @@
 import re
 import shlex
 from importlib import import_module
+from unittest import mock
 
 import pytest
 import typer
 
+from nnassay import InputError
 from nnassay.cli import app
 from nnassay.studies import STUDIES
 
@@ -68,6 +70,14 @@ def test_help_names_the_claims_that_can_be_required(command, name):
 def test_a_claim_that_needs_a_flag_names_it(command, tmp_path, words, claim, flag):
     status, _, error = command(*words.split(), "--out", tmp_path, "--require", claim)
     assert status == 2 and f"'{claim}' is tested only with {flag}." in error
+
+
+@pytest.mark.parametrize(("words", "chat"), [([], True), (["--no-chat"], False)])
+def test_the_flags_of_steer_reach_the_assay(command, monkeypatch, words, chat):
+    assay = mock.Mock(side_effect=InputError("Far enough."))
+    monkeypatch.setattr("nnassay.assays.steer.steer", assay)
+    command("steer", "--model", "m", "--task", "sentiment", "--retain-margin", 0.2, *words)
+    assert (assay.call_args.kwargs["chat"], assay.call_args.kwargs["retain_margin"]) == (chat, 0.2)
 
 
 def test_a_name_that_is_no_device_gets_the_usual_ones(command, tmp_path):
