@@ -239,7 +239,8 @@ def test_a_condition_must_hold_as_well(margin, bar, verdict):
     claim = {"margin": margin, "conditions": [Claim(margin=bar, failure="it is low", **own)]}
     (finding,) = judged(ours(60), own | claim)
     assert finding.verdict == verdict
-    assert finding.reason.endswith("But it is low (measured: 0.60 [0.50, 0.69]).") == (bar > 0.4)
+    ending = "but it is low (measured: 0.60 [0.50, 0.69])."
+    assert finding.reason.lower().endswith(ending) == (bar > 0.4)
 
 
 def test_the_warning_of_a_leak_can_be_turned_off():

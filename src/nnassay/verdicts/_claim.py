@@ -69,6 +69,7 @@ class Claim(BaseModel):
             against the claim. All must hold, so none needs a correction.
         failure: For a preflight or a condition, what it means when it fails. By default, its own
             reason.
+        refutation: What it means when it is refuted, if that says more than `failure`.
         leak_warning: False where a null is expected to beat the baseline.
         caveat: A sentence that is added to the finding's reason.
         missing: What a contrast does with a value that is not finite, or has no partner. `worst`
@@ -104,6 +105,7 @@ class Claim(BaseModel):
     preflights: tuple["Claim", ...] = ()
     conditions: tuple["Claim", ...] = ()
     failure: str = ""
+    refutation: str = ""
     leak_warning: bool = True
     caveat: str = ""
     missing: Literal["worst", "drop"] | None = None

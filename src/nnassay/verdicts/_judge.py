@@ -220,7 +220,7 @@ class _Case:
         if self._fault:
             reason = f"The run cannot test this claim, because {self._fault}."
             return replace(found, verdict=Verdict.INVALID, reason=reason)
-        return found if found.verdict == Verdict.REFUTED else self._with_conditions(found)
+        return self._with_conditions(found)
 
     @cached_property
     def _mean(self) -> stats.Estimate:
@@ -254,18 +254,23 @@ class _Case:
     def _with_conditions(self, found: Finding) -> Finding:
         unmet = dict(map(self._alone, reversed(self.claim.conditions)))
         unmet.pop(Verdict.SUPPORTED, None)
-        if Verdict.REFUTED in unmet:
-            verdict, why = Verdict.REFUTED, unmet[Verdict.REFUTED]
-        elif unmet and found.verdict == Verdict.SUPPORTED:
-            verdict, why = Verdict.INCONCLUSIVE, unmet.popitem()[1]
-        else:
-            return found
-        return replace(found, verdict=verdict, reason=f"{found.reason} But {why}.")
+        if why := unmet.get(Verdict.REFUTED):
+            joint = "Also," if found.verdict == Verdict.REFUTED else "But"
+            reason = f"{found.reason} {joint} {why}."
+            if found.verdict == Verdict.INCONCLUSIVE:
+                # Its own reason would ask for more data, which could not save the claim.
+                reason = f"The estimate is {found.figures}, but {why}."
+            return replace(found, verdict=Verdict.REFUTED, reason=reason)
+        if unmet and found.verdict == Verdict.SUPPORTED:
+            reason = f"{found.reason} But {unmet.popitem()[1]}."
+            return replace(found, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        return found
 
     def _alone(self, claim: Claim) -> tuple[Verdict | None, str]:
         """Another claim's uncorrected verdict, and what it means unless that is support."""
         case = _Case(claim, self._all_samples)
         found = case.finding(case.p_value, 1)
         own = found.reason[0].lower() + found.reason[1:].removesuffix(".")
-        given = claim.failure and f"{claim.failure} (measured: {found.figures})"
+        meaning = (found.verdict == Verdict.REFUTED and claim.refutation) or claim.failure
+        given = meaning and f"{meaning} (measured: {found.figures})"
         return found.verdict, case._gap or given or own

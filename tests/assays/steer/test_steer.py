@@ -208,8 +208,17 @@ def test_a_vector_that_favours_one_letter_does_not_steer():
     assert "letters" in [figure.name for figure in result._page.figures]
 
 
-@pytest.mark.parametrize(("gain_of_b", "verdict"), [(1, "supported"), (-0.2, "refuted")])
-def test_a_mean_gain_is_not_enough_unless_both_letters_move(gain_of_b, verdict):
+@pytest.mark.parametrize(
+    ("gain_of_b", "verdict", "words"),
+    [
+        (1, "supported", "clears the margin"),
+        (-0.02, "inconclusive", "But the items whose positive answer is B were not shown to move"),
+        (-0.2, "refuted", "But the items whose positive answer is B move the opposite way"),
+        (-2.8, "refuted", "], but the items whose positive answer is B move the opposite way"),
+        (-9, "refuted", "Also, the items whose positive answer is B move the opposite way"),
+    ],
+)
+def test_a_mean_gain_is_not_enough_unless_both_letters_move(gain_of_b, verdict, words):
     config = SteerConfig(direction="toward")
     arms = steered_arms(config, donor=False)
     at = {"direction": "toward", "stratum": "all", "seed": None}
@@ -224,7 +233,23 @@ def test_a_mean_gain_is_not_enough_unless_both_letters_move(gain_of_b, verdict):
                 records.append(own | {"value": value})
     claims = claims_for(config, arms, strata={"all": ["A", "B"]}, kept={}, judged=False)
     found = judge(claims[:1], pd.DataFrame(records)).findings[0]
-    assert found.verdict == verdict and found.low > 0.5
+    assert found.verdict == verdict and words in found.reason and "settle" not in found.reason
+    assert found.estimate == pytest.approx((3 + gain_of_b) / 2 + 0.0195)
+
+
+def test_no_interval_of_a_harm_reaches_below_zero():
+    """On two texts, a plain t interval does."""
+    result = steer(**QUICK, neutral=[*planted.NEUTRAL[:2], Text("good1 good2 A"), Text("A B bad3")])
+    texts = rows(result, arm="vector", step="test", metric="kl")["value"]
+    assert len(texts) == 2 and texts.mean() < 12.7 * texts.sem()
+    (found,) = (each for each in result.findings if each.claim == "harm")
+    assert found.estimate == pytest.approx(texts.mean())
+    assert found.low == pytest.approx(
+        texts.mean() / np.exp(12.706 * texts.sem() / texts.mean()), 1e-3
+    )
+    tables = pd.concat(t.rows for t in result._page.tables if t.name in ("arms", "strengths"))
+    lows = tables.loc[tables["metric"] == "kl", "low"]
+    assert len(lows) == 7 and (lows > 0).all()
 
 
 def test_ablation_removes_the_whole_direction_where_the_budget_allows():

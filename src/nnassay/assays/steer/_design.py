@@ -1,7 +1,7 @@
 """The settings of a steering run, its arms, and what it claims."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import Field
 
@@ -42,6 +42,9 @@ SCHEMA = schema(
 )
 
 MOST_OFF_BUDGET = 0.25
+
+HARM_SCALE: Final = "log-mean"
+"""A divergence cannot be below 0, and on this scale neither can its interval."""
 
 
 class SteerConfig(ModelSettings):
@@ -180,7 +183,8 @@ def _harm(config: SteerConfig, direction: str, kept: dict[str, str]) -> Iterator
             **about,
         )
     subject = "the KL divergence on other neutral text, in nats a token,"
-    yield Claim(name="harm", kind="estimate", subject=subject, **_about(direction, HARM, {}))
+    about = _about(direction, HARM, {})
+    yield Claim(name="harm", kind="estimate", subject=subject, scale=HARM_SCALE, **about)
 
 
 def _moves(gain: dict[str, Any], letter: str) -> Claim:
@@ -191,6 +195,7 @@ def _moves(gain: dict[str, Any], letter: str) -> Claim:
         kind="contrast",
         baselines=(UNTOUCHED.name,),
         failure=f"the items whose positive answer is {letter} were not shown to move that way",
+        refutation=f"the items whose positive answer is {letter} move the opposite way",
         **gain,
     )
 

@@ -44,6 +44,7 @@ _MEANINGS = {
 }
 _GAIN_AXIS = "gain in log-odds (nats)"
 _SAMPLES_IN_NOTES = 3
+_NULL_MARKERS = {names.RANDOM_VECTOR: "x", names.SHUFFLED_LABELS: "s", names.SHUFFLED_PAIRS: "+"}
 
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
@@ -68,7 +69,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         Table(
             "strengths",
             "The vector at other budgets.",
-            estimate_by(ladder, ["direction", "budget", "metric"]),
+            _estimates(ladder, ["direction", "budget", "metric"]),
         ),
         Table("prompt", "The first test item as the model saw it.", _shown(details["shown"])),
     ]
@@ -94,9 +95,19 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     )
 
 
+def _estimates(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """As `estimate_by`, with harm on the scale of its finding."""
+    is_harm = rows["metric"] == names.HARM
+    parts = (
+        estimate_by(rows[~is_harm], by),
+        estimate_by(rows[is_harm], by, scale=names.HARM_SCALE),
+    )
+    return pd.concat([each for each in parts if len(each)] or parts[:1], ignore_index=True)
+
+
 def _levels(rows: pd.DataFrame, by: list[str], arms: Iterable[str]) -> pd.DataFrame:
     """Each arm's estimates, in the arms' order. Gains are counted from the untouched model."""
-    levels = estimate_by(rows, by)
+    levels = _estimates(rows, by)
     zero = (levels["arm"] == UNTOUCHED.name) & levels["metric"].isin([names.GAIN, names.WRONG_WAY])
     levels.loc[zero, ["low", "high", "method"]] = 0.0, 0.0, "0 by definition"
     order = {name: i for i, name in enumerate((*names.SIGNS, *arms))}
@@ -201,16 +212,18 @@ class _GainAndHarm:
     def draw(self, axes: "Axes") -> None:
         curve = self.curve.assign(label=VECTOR.name, role=str(VECTOR.role))
         axis_names = ("harm (KL, nats a token)", _GAIN_AXIS)
-        marks = ((self.budget, "budget"),)
-        Curves("", curve, axis_names, limits=None, scales=("log", "linear"), marks=marks).draw(axes)
+        Curves("", curve, axis_names, limits=None, scales=("log", "linear")).draw(axes)
         axes.hlines(
             curve["estimate"], curve["x_low"], curve["x_high"], COLOURS[VECTOR.role], lw=0.6
         )
         axes.axhline(0, color=COLOURS["baseline"], lw=0.5, zorder=1)
         others = self.draws[self.draws["arm"] != VECTOR.name].groupby(["arm", "role"], sort=False)
-        for ((arm, role), own), marker in zip(others, "x+12", strict=False):
-            shape = marker if role == "null" else MARKERS[role]
-            axes.plot(own[names.HARM], own[names.GAIN], shape, c=COLOURS[role], ms=3.5, label=arm)
+        for (arm, role), own in others:
+            shape, fill = (_NULL_MARKERS[arm], "none") if role == "null" else (MARKERS[role], None)
+            style = {"c": COLOURS[role], "mfc": fill, "ms": 4, "mew": 0.8, "label": arm}
+            axes.plot(own[names.HARM], own[names.GAIN], shape, **style)
+        # Last, so that the legend lists the arms together.
+        axes.axvline(self.budget, color="black", ls=":", lw=0.8, label="budget", zorder=1)
         axes.tick_params(axis="x", which="minor", labelbottom=False)
 
 
@@ -264,7 +277,7 @@ def _figures(
     curves = []
     for direction, own in matching(rows, {"step": "ladder"}).groupby("direction", sort=False):
         gain, harm = (
-            estimate_by(matching(own, {"metric": metric}), ["budget"])
+            _estimates(matching(own, {"metric": metric}), ["budget"])
             for metric in (names.GAIN, names.HARM)
         )
         curve = gain.assign(x=harm["estimate"], x_low=harm["low"], x_high=harm["high"])
@@ -274,7 +287,7 @@ def _figures(
     yield from paged(
         "gain-and-harm",
         "The gain on test against the harm on held-out neutral text, as the vector grows, with 95% "
-        "intervals. Each cross is a draw of a null. A score may go on rising as text collapses.",
+        "intervals. A null has a mark for each draw. A score may go on rising as text collapses.",
         curves,
     )
     searched = matching(rows, {"step": "round-1", "metric": names.GAIN})
