@@ -1,39 +1,62 @@
-"""The layer sweep beside nnsight and TransformerLens, and the hook loop in the same run.
+"""Installs the tools that nnassay is timed against, each in an environment of its own.
 
-The peers go into an environment of their own, with the versions of torch and transformers that
-nnassay is running on. NNASSAY_PEERS_VENV picks its folder (default: .venv/peers).
+    python benchmarks/peers.py
+
+A benchmark also does so on first use. An environment holds only what its tool needs beyond the
+packages that nnassay is running on, so both sides have the same torch. NNASSAY_PEERS_VENV picks
+the folder for them (default: .venv/peers).
 """
 
+import json
 import os
+import site
 import subprocess
 import sys
+import sysconfig
 import venv
-from collections.abc import Iterator
-from importlib.metadata import version
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import sweep
+RELEASES = {"nnsight": "0.8.1", "transformer-lens": "4.3.0", "steering-vectors": "0.12.2"}
 
-PEERS = {"nnsight": ("nnsight", "0.8.1"), "TransformerLens": ("transformer-lens", "4.3.0")}
-
-
-def comparisons() -> Iterator[dict[str, Any]]:
-    baselines = {f"{name} {release}": package for name, (package, release) in PEERS.items()}
-    return sweep.against(baselines | sweep.HOOK_LOOP, _environment())
+Scripts = Mapping[str, Callable[[Any], Any]]
+"""Baselines by name. Each takes the work to do, and returns its results and times."""
 
 
-def _environment() -> Path:
-    """Its interpreter. pip leaves alone what is already there."""
-    folder = Path(os.environ.get("NNASSAY_PEERS_VENV", Path(__file__).parents[1] / ".venv/peers"))
-    python = folder / "bin/python"
-    if not (folder / "bin/pip").exists():
-        print(f"Installing {' and '.join(PEERS)} into {folder}.", file=sys.stderr)
+def scripts(file: str, *tools: str) -> Scripts:
+    """A script beside this file with each tool: in the tool's environment, or else in ours."""
+    return {f"{tool} {RELEASES.get(tool, '')}".strip(): partial(_run, file, tool) for tool in tools}
+
+
+def _run(file: str, tool: str, given: Any) -> Any:
+    python = _environment(tool) / "bin/python" if tool in RELEASES else sys.executable
+    command = [python, Path(__file__).with_name(file), tool]
+    done = subprocess.run(
+        command, input=json.dumps(given), stdout=subprocess.PIPE, text=True, check=True
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _environment(tool: str) -> Path:
+    home = os.environ.get("NNASSAY_PEERS_VENV", Path(__file__).parents[1] / ".venv/peers")
+    folder = Path(home, f"{tool}-{RELEASES[tool]}")
+    if not (installed := folder / "installed").exists():
+        print(f"Installing {tool} into {folder}.", file=sys.stderr)
         venv.create(folder, with_pip=True, symlinks=True)
-    # Without its label, such as +cpu, a version takes whichever build pip's indexes offer.
-    shared = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers")]
-    peers = [f"{package}=={release}" for package, release in PEERS.values()]
-    for packages in (shared, shared + peers):
-        command = [python, "-m", "pip", "install", "--quiet", "--no-compile", *packages]
-        subprocess.run(command, stdout=sys.stderr, check=True)
-    return python
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+        (packages / "ours.pth").write_text("\n".join(site.getsitepackages()))
+        pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
+        subprocess.run([*pip, f"{tool}=={RELEASES[tool]}"], stdout=sys.stderr, check=True)
+        installed.touch()
+    return folder
+
+
+def main() -> None:
+    for tool in RELEASES:
+        print(_environment(tool) / "bin/python")
+
+
+if __name__ == "__main__":
+    main()

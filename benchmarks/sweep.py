@@ -1,163 +1,158 @@
-"""A full layer sweep on GPT-2: each layer's task vector into each layer, scored by exact match.
+"""A layer sweep on GPT-2 through `experiment`, beside nnsight, TransformerLens and a hook loop.
 
-The baselines are in sweep_scripts.py. Ours is timed before and after them, so that drift favours
-neither, and its time includes computing the prompts' keys and values, and the shortlist.
+Each layer's task vector replaces the last token's state in each layer, and 32 prompts are scored
+by exact match. Our time is the whole call: its hashes, preflights, rows and verdict included. It is
+taken before and after the baselines, so that drift favours neither.
 """
 
-import json
-import subprocess
-import sys
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import patching
+import peers
 import torch
+from patching import Pair, Subject
+from patching_scripts import HOOKS, now
+from torch import Tensor
 
-from nnassay.data import load_task
-from nnassay.lm import Edit, ItemScorer, LanguageModel, Question, source_of, states_at
+import nnassay
 
-MODEL = "openai-community/gpt2"
-PROMPTS = 32
-HOOK_LOOP = {"batched plain-hook loop": "hooks"}
-STRIDES = {3: 3, 17: 13}
-"""For each prompt length, the baselines run every nth condition, since all cost them the same.
+PROMPTS, TEMPLATE = 32, " {input} ->"
 
-Every third is four vectors for each layer, and every 13th is each layer's own vector.
-"""
-
-
-@dataclass(frozen=True)
-class Sweep:
-    questions: list[Question]
-    edits: list[Edit]
-    stride: int
-
-    def for_scripts(self) -> dict[str, Any]:
-        sample = self.edits[:: self.stride]
-        layers = sorted({edit.layer for edit in sample})
-        return {
-            "prompts": [question.prompt for question in self.questions],
-            "answers": [question.spellings[0][0] for question in self.questions],
-            "vectors": [[e.vector.tolist() for e in sample if e.layer == i] for i in layers],
-        }
+Sample = dict[int, list[int]]
+"""Some layers, each with the vectors that a baseline puts there. All cost it the same."""
 
 
 class Turn(NamedTuple):
-    """One sweep of ours, with its blocks' arithmetic and the GFLOP/s of products beside it."""
+    """One sweep of ours, and torch's GFLOP/s on a large square product just after it."""
 
-    right: Any
+    rows: pd.DataFrame
     seconds: float
-    gflop: float
-    torch_rate: float
-    numpy_rate: float
+    rate: float
+
+
+def sweep(subject: Subject, vectors: Tensor, select: list[Pair], test: list[Pair]) -> pd.DataFrame:
+    """The sweep as a user writes it."""
+
+    def patch(trial: Any) -> dict[Any, Any]:
+        site = nnassay.Site(subject.blocks[trial.setting["layer"]], positions=-1)
+        return {site: vectors[trial.setting["vector"]].expand_as}
+
+    result = nnassay.experiment(
+        subject.pair,
+        {"select": select, "test": test},
+        [nnassay.Arm("patched", "treatment", apply=patch)],
+        search={"layer": range(len(vectors)), "vector": range(len(vectors))},
+        template=TEMPLATE,
+        halving=False,
+        progress=False,
+    )
+    return patching.in_order(result.evidence.query("split == 'select'"), select, "vector")
 
 
 def comparisons() -> Iterator[dict[str, Any]]:
-    return against(HOOK_LOOP, Path(sys.executable))
+    scripts = peers.scripts("patching_scripts.py", "nnsight", "transformer-lens", HOOKS)
+    return against(scripts, patching.loaded())
 
 
-def against(baselines: Mapping[str, str], python: Path) -> Iterator[dict[str, Any]]:
-    """`baselines` gives each one's tool in sweep_scripts.py, and `python` runs them."""
-    model = source_of(MODEL, "model", "cpu", "float32").load(512 << 20)
-    with model.running():
-        sweeps = list(_sweeps(model))
-        ItemScorer(model, sweeps[0].questions[:2]).screen(sweeps[0].edits[-1:])
-        before = [_ours(model, sweep) for sweep in sweeps]
-        theirs = {name: _theirs(python, tool, sweeps) for name, tool in baselines.items()}
-        after = [_ours(model, sweep) for sweep in sweeps]
-    for name, results in theirs.items():
-        for sweep, result, *turns in zip(sweeps, results, before, after, strict=True):
-            yield _compared(name, sweep, result, turns)
+def against(scripts: peers.Scripts, subject: Subject) -> Iterator[dict[str, Any]]:
+    model, tokenizer = subject.pair
+    pairs, rng = patching.past_tenses(tokenizer), np.random.default_rng(0)
+    asked, test, pool = pairs[:PROMPTS], pairs[PROMPTS : PROMPTS + 2], pairs[PROMPTS + 2 :]
 
-
-def _sweeps(model: LanguageModel) -> Iterator[Sweep]:
-    codec = model.codec
-    pairs = [
-        (item.input, item.outputs[0])
-        for item in load_task("morph").items
-        if len(codec.prompt(f" {item.input} {item.outputs[0]}")) == 3
-    ]
-    rng = np.random.default_rng(0)
-    pairs = [pairs[i] for i in rng.permutation(len(pairs))]
-    queries, pool = pairs[:PROMPTS], pairs[PROMPTS:]
-
-    def examples(count: int) -> list[tuple[str, str]]:
+    def examples(count: int) -> list[Pair]:
         return [pool[i] for i in rng.permutation(len(pool))[:count]]
 
-    shown = [
-        codec.prompt("".join(f" {x} -> {y}\n" for x, y in examples(10)) + f" {pool[i][0]} ->")
-        for i in range(16)
+    def ours(select: list[Pair]) -> Turn:
+        start = now(model.device)
+        rows = sweep(subject, vectors, select, test)
+        return Turn(rows, now(model.device) - start, _product_rate(model.device))
+
+    shown = ["".join(f" {x} -> {y}\n" for x, y in examples(10)) + f" {q} ->" for q, _ in pool[:16]]
+    vectors = patching.mean_states(model, subject.blocks, patching.ids_of(tokenizer, shown))
+    samples = _samples(len(vectors))
+    # Each prompt has filler words of its own, so that no two share a prefix.
+    prompts = {
+        tokens: [("".join(f"{w} " for w, _ in examples(tokens - 3)) + x, y) for x, y in asked]
+        for tokens in samples
+    }
+    work = [
+        patching.for_scripts(tokenizer, TEMPLATE, prompts[tokens])
+        | {"layer": layer, "vectors": vectors[own].tolist(), "adds": False}
+        for tokens, sample in samples.items()
+        for layer, own in sample.items()
     ]
-    vectors = states_at(model, [(ids, [len(ids) - 1]) for ids in shown]).mean(dim=1)
-    edits = [Edit(layer, vector, True) for layer in range(model.depth) for vector in vectors]
-    for tokens, stride in STRIDES.items():
-        # Each prompt has filler words of its own, so that no two share a prefix.
-        fillers = ["".join(f" {x}" for x, _ in examples(tokens - 3)) for _ in queries]
-        questions = [
-            Question.of(codec, f"{filler} {x} ->", [y])
-            for filler, (x, y) in zip(fillers, queries, strict=True)
-        ]
-        assert {len(question.prompt) for question in questions} == {tokens}
-        yield Sweep(questions, edits, stride)
+    sweep(subject, vectors[:2], asked[:2], test)  # The first call pays for imports.
+    before = {tokens: ours(select) for tokens, select in prompts.items()}
+    given = {"model": model.name_or_path, "patches": work}
+    theirs = {name: script(given) for name, script in scripts.items()}
+    after = {tokens: ours(select) for tokens, select in prompts.items()}
+    for name, found in theirs.items():
+        for tokens, sample in samples.items():
+            both = zip(work, found["patches"], strict=True)
+            own = [result for each, result in both if len(each["prompts"][0]) == tokens]
+            yield _compared(name, subject, tokens, sample, own, [before[tokens], after[tokens]])
 
 
-def _ours(model: LanguageModel, sweep: Sweep) -> Turn:
-    weights = sum(each.numel() for each in model.blocks[0].parameters() if each.ndim == 2)
-    tokens = []
-    with ExitStack() as stack:
-        for block in model.blocks:
-            stack.enter_context(
-                block.register_forward_pre_hook(lambda _, a: tokens.append(a[0][..., 0].numel()))
-            )
-        start = time.process_time()
-        right, _ = ItemScorer(model, sweep.questions, checked=True).screen(sweep.edits)
-        seconds = time.process_time() - start
-    square = torch.rand(1536, 1536)
-    return Turn(right, seconds, 2e-9 * weights * sum(tokens), _rate(square), _rate(square.numpy()))
+def _samples(depth: int) -> dict[int, Sample]:
+    """For each length of prompt, in tokens."""
+
+    def near(twelfths: int, steps: set[int]) -> Sample:
+        layer = depth * twelfths // 12
+        return {layer: sorted({(layer + step) % depth for step in steps})}
+
+    steps = {-4, -1, 0, 1}
+    return {3: near(4, steps) | near(7, steps) | near(10, steps), 17: near(8, {-1, 0})}
 
 
-def _rate(square: Any) -> float:
-    """The GFLOP/s of the quickest of three products."""
-    seconds = []
+def _product_rate(device: torch.device) -> float:
+    side, seconds = 1536 if device.type == "cpu" else 8192, []
+    square = torch.rand(side, side, device=device)
     for _ in range(3):
-        start = time.process_time()
+        start = now(device)
         square @ square
-        seconds.append(time.process_time() - start)
-    return 2e-9 * len(square) ** 3 / min(seconds)
+        seconds.append(now(device) - start)
+    return 2e-9 * side**3 / min(seconds)
 
 
-def _theirs(python: Path, tool: str, sweeps: list[Sweep]) -> list[dict[str, Any]]:
-    command = [python, Path(__file__).with_name("sweep_scripts.py"), tool, MODEL]
-    given = json.dumps([sweep.for_scripts() for sweep in sweeps])
-    done = subprocess.run(command, input=given, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
-
-
-def _compared(name: str, sweep: Sweep, theirs: dict[str, Any], turns: list[Turn]) -> dict[str, Any]:
-    expected = np.array(theirs["right"])
-    for turn in turns:
-        if differ := (turn.right[:: sweep.stride] != expected).sum():
-            raise SystemExit(f"nnassay and {name} disagree on {differ} answers.")
+def _compared(
+    name: str, subject: Subject, tokens: int, sample: Sample, theirs: list[Any], turns: list[Turn]
+) -> dict[str, Any]:
+    differences = [
+        patching.difference(
+            turn.rows[(turn.rows["layer"] == layer) & turn.rows["vector"].isin(own)],
+            result["right"],
+            result["log_probs"],
+            name,
+        )
+        for turn in turns
+        for (layer, own), result in zip(sample.items(), theirs, strict=True)
+    ]
+    depth, sampled = len(subject.blocks), sum(map(len, sample.values()))
     # A sample has more than its share of right words, so the checks of their ends are not scaled.
-    baseline = theirs["words"] * len(sweep.edits) / len(expected) + theirs["ends"]
-    seconds, gflop, torch_rate, numpy_rate = np.mean([turn[1:] for turn in turns], axis=0)
-    tokens = len(sweep.questions[0].prompt)
+    baseline = sum(each["words"] * depth**2 / sampled + each["ends"] for each in theirs)
+    seconds, rate = np.mean([turn[1:] for turn in turns], axis=0)
+    # The least arithmetic: each prompt once, then its last token in the blocks above each edit.
+    weights = subject.model.get_submodule(subject.blocks[0]).parameters()
+    block = 2e-9 * sum(each.numel() for each in weights if each.ndim == 2)
+    in_blocks = PROMPTS * block * ((tokens - 1) * depth + depth**2 * (depth - 1) / 2)
+    in_head = PROMPTS * depth**2 * 2e-9 * subject.model.lm_head.weight.numel()
     return {
-        "baseline": f"{name}, {tokens}-token prompts",
-        "ratio": round(baseline / seconds, 2),
+        "baseline": name,
         "prompt_tokens": tokens,
-        "baseline_cpu_seconds": round(baseline, 2),
-        "our_cpu_seconds": round(seconds, 2),
-        "conditions": len(sweep.edits),
-        "baseline_conditions": len(expected),
-        "prompts": len(sweep.questions),
-        "right_answers": int(expected.sum()),
-        "our_gflop": round(gflop),
-        "torch_gflop_per_second": round(torch_rate, 1),
-        "numpy_gflop_per_second": round(numpy_rate, 1),
-        "share_of_torch_rate": round(gflop / seconds / torch_rate, 2),
+        "ratio": round(baseline / seconds, 2),
+        "baseline_seconds": round(baseline, 1),
+        "our_seconds": round(seconds, 1),
+        "conditions": depth**2,
+        "baseline_conditions": sampled,
+        "prompts": PROMPTS,
+        "right_answers_compared": int(sum(np.sum(each["right"]) for each in theirs)),
+        "largest_difference": float(f"{max(differences):.2g}"),
+        "least_gflop_in_blocks": round(in_blocks),
+        "least_gflop_in_head": round(in_head),
+        "torch_gflop_per_second": round(rate, 1),
+        "highest_ratio": round(baseline * rate / (in_blocks + in_head), 2),
+        "highest_ratio_with_no_head": round(baseline * rate / in_blocks, 2),
     }

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pandas as pd
 import peft
 import planted_grafts
+import planted_steering
 import pytest
 import tiny
 import torch
@@ -89,6 +90,26 @@ def reliance(at, **where):
     return nnassay.reliance(str(at.base), "morph", adapter=at.base / "lora", **FEW, **where)
 
 
+def steer(at, **where):
+    for part in planted_steering.model_and_tokenizer():
+        part.save_pretrained(at.tmp / "steered")
+    small = {"neutral": planted_steering.NEUTRAL, "neutral_tokens": 16, "max_new_tokens": 4}
+    small |= {"layers": 1, "direction": "toward", "max_select": 2}
+    return nnassay.steer(str(at.tmp / "steered"), planted_steering.moods(), **small, **FEW, **where)
+
+
+def experiment(at, **where):
+    def halve(trial):
+        return {
+            nnassay.Site(f"model.layers.{trial.setting['layer']}", positions=-1): lambda h: h / 2
+        }
+
+    arms, search = [nnassay.Arm("halved", "treatment", apply=halve)], {"layer": [0, 1]}
+    return nnassay.experiment(
+        str(at.base), "morph", arms, search=search, max_select=4, **FEW, **where
+    )
+
+
 def gradients(at, **where):
     flags = [f"--{name}={value}" for name, value in where.items()]
     out = at.tmp / where["device"]
@@ -101,6 +122,7 @@ def problem():
 
 
 ASSAYS = [graft, graft_activations, audit_of_rules, audit_of_model, forecast, reliance, gradients]
+ASSAYS += [steer, experiment]
 
 
 @pytest.fixture(scope="module")
