@@ -378,7 +378,7 @@ def test_the_count_of_waits_for_the_device_does_not_grow_with_the_rows(monkeypat
             scorer.scores([EDIT]), scorer.kl([EDIT]), scorer.states()
         return len(seen)
 
-    assert waits(64) - waits(4) < 30
+    assert waits(256) - waits(64) < 30
 
 
 @pytest.mark.parametrize("kind", ["llama4_text", "phi3"])

@@ -66,6 +66,25 @@ def test_a_shared_opening_runs_once_and_changes_no_logit():
     assert fed == [(1, 69, 32), (2, 4, 32)]
 
 
+@pytest.mark.parametrize("memory", [20_000, 2**28])
+@pytest.mark.parametrize("repeats", [1, 20])
+def test_an_answer_grows_a_token_at_a_time_on_the_edited_keys(memory, repeats):
+    """Many cases skip the lower blocks, and the few that follow them do not."""
+    model, fed = tiny.wrap(tiny.model("llama"), memory=memory), []
+    vectors = torch.randn(repeats, 32, generator=torch.Generator().manual_seed(0))
+    edits = [Edit(1, vector, False) for vector in vectors]
+    cases = cases_of(model, PROMPTS, [()] * 4, edits)
+    with model.running():
+        tree = PrefixTree(model)
+        _logits(tree, cases)
+        for draft in ((21,), (21, 22)):
+            with model.blocks[2].register_forward_pre_hook(lambda _, a: fed.append(a[0].shape[:2])):
+                found = _logits(tree, [case._replace(more=draft) for case in cases[:4]])
+            expected = torch.cat([alone(model, prompt, draft, edits[0]) for prompt in PROMPTS])
+            torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+    assert memory < 2**28 or fed == [(4, 1), (4, 1)]
+
+
 @pytest.mark.parametrize("kind", tiny.FAST)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_preflight_accepts_the_fast_path(kind, dtype):

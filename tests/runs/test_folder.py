@@ -111,14 +111,15 @@ def assert_findings_are_the_stored_ones(folder):
         assert found.estimate == pytest.approx(old["estimate"])
 
 
-@pytest.mark.parametrize("assay", ["compare", "graft"])
+@pytest.mark.parametrize("kind", ["1-compare", "1-graft", "2-graft"])
 @pytest.mark.usefixtures("figures")
-def test_a_format_1_folder_still_opens_whole(command, tmp_path, assay):
+def test_a_released_folder_still_opens_whole(command, tmp_path, kind):
     """These folders are never written again: a change of format must migrate them."""
-    shutil.unpack_archive(Path(__file__).parent / f"format-1-{assay}.tar.xz", tmp_path)
+    shutil.unpack_archive(Path(__file__).parent / f"format-{kind}.tar.xz", tmp_path)
     assert_findings_are_the_stored_ones(tmp_path)
     assert command("report", tmp_path)[0] == 0
     assert (tmp_path / "figures/contrasts.pdf").exists()
+    assert (tmp_path / "figures/layers.pdf").exists() == kind.endswith("graft")
 
 
 def test_a_format_1_folder_of_every_other_kind_still_opens(command, tmp_path):

@@ -295,3 +295,12 @@ def test_a_url_is_not_taken_for_a_folder_here(command, tmp_path, monkeypatch):
     ROWS.to_csv("rows.csv", index=False)
     status, _, said = command("compare", "rows.csv", "--out", "s3://bucket/run")
     assert status == 2 and "is a URL" in said and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_setting_that_a_release_adds_stops_a_resume_only_if_it_is_set():
+    from nnassay.assays.graft import GraftConfig
+
+    before = Manifest(assay="graft", config={}, hashes={})
+    for value in (GraftConfig().full_grid, True):
+        after = Manifest(assay="graft", config={"full_grid": value}, hashes={})
+        assert bool(list(before.differences(after))) == value

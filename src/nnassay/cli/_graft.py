@@ -50,6 +50,10 @@ def graft(
     max_test: Annotated[
         int | None, Option(metavar="N", help="Most items to test on. [default: 100]")
     ] = None,
+    full_grid: Annotated[
+        bool | None,
+        Option("--full-grid", help="Also score every donor layer in every recipient layer."),
+    ] = None,
     seed: shared.Seed = None,
     device: shared.LanguageDevice = None,
     dtype: shared.Dtype = None,
@@ -57,7 +61,7 @@ def graft(
     config: shared.Config = None,
     require: shared.Require = None,
 ) -> None:
-    """Does a task vector carry over between two language models?
+    """Does a skill carry over from this model to that one?
 
     \b
     Claims: transfers, own-vector-works
@@ -83,6 +87,7 @@ def graft(
         recipient_layers=recipient_layers,
         max_select=max_select,
         max_test=max_test,
+        full_grid=full_grid,
         seed=seed,
         device=device,
         dtype=dtype,

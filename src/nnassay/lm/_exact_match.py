@@ -5,7 +5,7 @@ the model's own choice at each position of the draft, and the case goes on from 
 difference.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -28,6 +28,7 @@ _UNDECIDED = (Status.OPEN, Status.SPELLED)
 _TOKENS_AFTER_AN_ANSWER = 4
 _RIVALS_A_PROMPT = 8
 _COMMON_TOKENS = 512
+_ECHOED_TOKENS = 8
 _LOWEST = -1e9
 
 
@@ -91,6 +92,16 @@ class ExactMatch(Matcher):
             for k, tokens in zip(alive, said, strict=True):
                 correct[group[k]] = self.status(own[k][0], tokens or ()) == Status.RIGHT
         return correct, np.nan_to_num(likelihoods, nan=_LOWEST, neginf=_LOWEST)
+
+    def echoes(self) -> Iterator[Case]:
+        """Each prompt followed by those of its last tokens that begin an answer, as a stem does.
+
+        A model that has not grasped the task mostly says these, and they leave the reply open.
+        """
+        for number, question in self.questions.items():
+            for token in dict.fromkeys(question.prompt[-_ECHOED_TOKENS:]):
+                if self.goes_on(number, (token,), _UNDECIDED, False):
+                    yield Case(question.prompt, (token,), Edits())
 
     @cached_property
     def shortlist(self) -> Tensor:

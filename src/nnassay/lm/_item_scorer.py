@@ -351,13 +351,16 @@ class ItemScorer:
         """Puts a repeatable scorer's cache in the state that each call starts from."""
         if not self._repeatable:
             return
-        unedited = Edits()
-        cases = [Case(each.main.prompt, each.main.tokens, unedited) for each in self._encoded]
-        self._passes.hold(cases)
+        self._passes.hold(self._held)
         if shortlist:
             # Making it on first use runs the model too.
             _ = self._exact.shortlist
-            self._passes.hold(cases)
+            self._passes.hold(self._held)
+
+    @cached_property
+    def _held(self) -> list[Case]:
+        answers = [Case(each.main.prompt, each.main.tokens, Edits()) for each in self._encoded]
+        return [*answers, *self._exact.echoes()]
 
     def _by_likelihood(self, item: Encoded, log_probs: list[float]) -> tuple[float, str]:
         if item.kind == "text":

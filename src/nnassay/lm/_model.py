@@ -26,6 +26,7 @@ TOKENS_A_PASS = 32
 
 # A larger batch is no quicker on a CPU, and needs more padding and more memory.
 _MOST_TOKENS_ON_CPU = 640
+_PADDING_A_PASS_ON_GPU = 1024
 _MOST_HALVINGS = 10
 
 _Found = TypeVar("_Found")
@@ -87,6 +88,11 @@ class LanguageModel:
         adapter = getattr(self.outer, "active_peft_config", None)
         return getattr(adapter, "num_virtual_tokens", None) or 0
 
+    @property
+    def most_padding(self) -> int:
+        """Past this many tokens, a batch's padding costs more than another pass."""
+        return TOKENS_A_PASS if self.device.type == "cpu" else _PADDING_A_PASS_ON_GPU
+
     def within_memory(
         self, run: Callable[[], _Found], release: Callable[[], None] = lambda: None
     ) -> _Found:
@@ -143,12 +149,17 @@ class LanguageModel:
 
     def batches(self, lengths: Sequence[int], extra: int = 0) -> Iterator[list[int]]:
         """Indices of sequences of like length, so that little is spent on padding."""
-        order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-        start = 0
-        while start < len(order):
-            batch = order[start : start + self.batch_size(lengths[order[start]], extra)]
+        batch: list[int] = []
+        padding = 0
+        for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+            width = lengths[batch[0] if batch else i]
+            padding += width - lengths[i]
+            if len(batch) >= self.batch_size(width, extra) or padding > self.most_padding:
+                yield batch
+                batch, padding = [], 0
+            batch.append(i)
+        if batch:
             yield batch
-            start += len(batch)
 
     @contextmanager
     def editing(self, changes: Mapping[int, Callable[[Tensor], Tensor]]) -> Iterator[None]:

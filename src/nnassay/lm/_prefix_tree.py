@@ -3,12 +3,13 @@
 Each token of the tree has a slot, which holds its keys and values at every layer. A row of a batch
 is a run of new tokens, and it attends to its ancestors' slots. Unedited tokens stay from call to
 call, with their states where an edit may start from them. An edit branches off at the first token
-that it changes, runs only the blocks above it, and its slots are used again by the next edit.
+that it changes, and runs only the blocks above it. Its tokens stay for the next step of its answer,
+until other edits need their slots.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
@@ -27,7 +28,6 @@ OTHER_STATE = "some of its blocks keep a state other than their own keys and val
 # Slot 0 is the root. It holds zeros, and stands for padding too.
 _ROOT = 0
 _SHARE_FOR_EDITS = 0.25
-_PADDING_A_PASS_ON_GPU = 1024
 
 
 class Chunk(NamedTuple):
@@ -69,6 +69,8 @@ class PrefixTree:
     def clear(self) -> None:
         self._unedited: dict[tuple[int, int, bool], int] = {}
         self._edited: dict[tuple[Any, ...], int] = {}
+        self._top_rows: dict[int, int] = {}
+        self._free_slots: list[int] = []
         self._state_rows: dict[int, int] = {}
         self._keys_and_values: dict[int, list[Tensor]] = {}
         self._states: dict[int, Tensor] = {}
@@ -85,6 +87,7 @@ class PrefixTree:
             tokens, states = self._held
             self._unedited = dict(islice(self._unedited.items(), tokens))
             self._state_rows = dict(islice(self._state_rows.items(), states))
+            self._edited, self._top_rows, self._free_slots = {}, {}, []
             return
         if not self._has_run and len(list(self.groups(cases))) > 1:
             # Only a pass shows how much memory a token takes.
@@ -111,7 +114,9 @@ class PrefixTree:
                 yield chunk_of([group[k] for k in plain], self._states[self._model.depth - 1], rows)
             edited = [k for k, case in enumerate(own) if case.edits.changes]
             for chunk in self._edit_chunks(own, edited, by_layer=skip):
-                self._edited.clear()
+                needed = sum(_edited_tokens(own[k]) for k in chunk)
+                if len(self._edited) + needed > self._most_edited:
+                    self._forget_edits()
                 layer = min(own[k].edits.unchanged for k in chunk) if skip else -1
                 rows = self._branch([own[k] for k in chunk], [paths[k] for k in chunk], layer)
                 rows = [row[-len(own[k].more) - 1 :] for k, row in zip(chunk, rows, strict=True)]
@@ -132,7 +137,7 @@ class PrefixTree:
             paths = self._prefill(own, skip=False, generating=True)
             known = {(c.prompt, c.edits): path for c, path in zip(own, paths, strict=True)}
             for chunk in self._edit_chunks(own, range(len(own)), by_layer=False, room=room):
-                self._edited.clear()
+                self._forget_edits()
                 yield [group[k] for k in chunk], partial(self._step, known)
 
     def _step(self, known: dict[Any, list[int]], cases: Sequence[Case]) -> Tensor:
@@ -192,11 +197,27 @@ class PrefixTree:
     def _budget(self) -> float:
         return (1 - _SHARE_FOR_EDITS) * self._model.memory
 
+    @property
+    def _most_edited(self) -> float:
+        return _SHARE_FOR_EDITS * self._model.memory / self._slot_bytes
+
+    @property
+    def _slots(self) -> int:
+        """How many there are, in use or free."""
+        return 1 + len(self._unedited) + len(self._edited) + len(self._free_slots)
+
+    def _new_slot(self) -> int:
+        return self._free_slots.pop() if self._free_slots else self._slots
+
+    def _forget_edits(self) -> None:
+        self._free_slots += self._edited.values()
+        self._edited, self._top_rows = {}, {}
+
     def _edit_chunks(
         self, cases: Sequence[Case], members: Sequence[int], *, by_layer: bool, room: int = 0
     ) -> Iterator[list[int]]:
         """Cases whose edited tokens fit in memory together, and with `by_layer` start alike."""
-        most = _SHARE_FOR_EDITS * self._model.memory / self._slot_bytes
+        most = self._most_edited
         # Each edit set's cases stay together, and in order.
         of_edits, tokens = defaultdict(list), Counter[int]()
         for k in members:
@@ -247,8 +268,7 @@ class PrefixTree:
         ]
         # Longest first, a run is longer than all that branch off it, and so is batched before them.
         distinct = sorted(dict.fromkeys(wanted), key=lambda each: -len(each[0]))
-        self._edited.clear()
-        try:
+        with self._cleared_on_failure():
             was_used = bool(self._unedited)
             runs = [self._insert(*each) for each in distinct]
             used = (
@@ -259,11 +279,17 @@ class PrefixTree:
                 runs = [self._insert(*each) for each in distinct]
             for batch in self._batches(runs):
                 self._run_unedited(batch)
+        paths = {each: run.slots for each, run in zip(distinct, runs, strict=True)}
+        return [paths[each] for each in wanted]
+
+    @contextmanager
+    def _cleared_on_failure(self) -> Iterator[None]:
+        """Tokens get their slots before the pass that fills them."""
+        try:
+            yield
         except BaseException:
             self.clear()
             raise
-        paths = {each: run.slots for each, run in zip(distinct, runs, strict=True)}
-        return [paths[each] for each in wanted]
 
     def _insert(self, tokens: Tokens, kept_from: int) -> _Run:
         """Gives each token a slot, and from `kept_from` on a row for its states too."""
@@ -273,7 +299,7 @@ class PrefixTree:
             key = slot, token, kept
             slot = nodes.get(key) or nodes.get((slot, token, True)) or _ROOT
             if slot == _ROOT:
-                slot = nodes[key] = len(nodes) + 1
+                slot = nodes[key] = self._new_slot()
                 start = min(start, position)
                 if kept:
                     self._state_rows[slot] = len(self._state_rows)
@@ -318,7 +344,7 @@ class PrefixTree:
             paths: Each case's unedited slots.
             layer: The layer whose unedited states they start from; -1 to run every block.
         """
-        nodes, base = self._edited, len(self._unedited) + 1
+        nodes, tops = self._edited, self._top_rows
         runs, found = [], [list[int]() for _ in cases]
         for k in sorted(range(len(cases)), key=lambda k: -len(cases[k].prompt + cases[k].more)):
             prompt, more, edits = cases[k]
@@ -329,22 +355,24 @@ class PrefixTree:
                 offset = max(position - len(prompt), back)
                 key = slots[-1] if slots else _ROOT, tokens[position], offset, edits
                 if key not in nodes:
-                    nodes[key] = base + len(nodes)
+                    nodes[key] = self._new_slot()
+                    tops[nodes[key]] = len(tops)
                     start = min(start, position)
                 slots.append(nodes[key])
             runs.append(_Run(k, tokens, slots, start))
-            found[k] = [slot - base for slot in slots[first:]]
-        for batch in self._batches(runs):
-            top = self._run_edited(batch, cases, paths, layer).to(self._model.device)
-            places = [
-                (r, column, slot - base)
-                for r, run in enumerate(batch)
-                for column, slot in enumerate(run.slots[run.start :])
-            ]
-            rows, columns, targets = columns_of(places, 3)
-            held = self._edited_top if len(self._edited_top) else None
-            self._edited_top = _with_room(held, len(nodes), top[0])
-            self._edited_top[targets] = top[rows, columns]
+            found[k] = [tops[slot] for slot in slots[first:]]
+        with self._cleared_on_failure():
+            for batch in self._batches(runs):
+                top = self._run_edited(batch, cases, paths, layer).to(self._model.device)
+                places = [
+                    (r, column, tops[slot])
+                    for r, run in enumerate(batch)
+                    for column, slot in enumerate(run.slots[run.start :])
+                ]
+                rows, columns, targets = columns_of(places, 3)
+                held = self._edited_top if len(self._edited_top) else None
+                self._edited_top = _with_room(held, len(nodes), top[0])
+                self._edited_top[targets] = top[rows, columns]
         return found
 
     def _run_edited(
@@ -353,6 +381,7 @@ class PrefixTree:
         edits = BatchEdits([(cases[run.case], run.start) for run in batch])
         with ExitStack() as stack:
             if layer >= 0:
+                self._copy_unedited(batch, paths, layer)
                 rows = [self._rows_of(paths[run.case][run.start :]) for run in batch]
                 padded = [row + row[:1] * (len(rows[0]) - len(row)) for row in rows]
                 states = edits.apply_now(layer, self._states[layer][table_of(padded, len(rows[0]))])
@@ -364,10 +393,24 @@ class PrefixTree:
             stack.enter_context(edits.hooks())
             return self._pass(batch)
 
+    def _copy_unedited(self, batch: Sequence[_Run], paths: Sequence[list[int]], layer: int) -> None:
+        """Fills the new slots at the blocks that are skipped, which a later token may run."""
+        pairs = (
+            pair
+            for run in batch
+            for pair in zip(paths[run.case][run.start :], run.slots[run.start :], strict=True)
+        )
+        sources, targets = columns_of(pairs, 2)
+        for skipped in range(layer + 1):
+            pools = self._keys_and_values[skipped]
+            for i, pool in enumerate(pools):
+                taken = pool.index_select(0, sources.to(pool.device))
+                pools[i] = _with_room(pool, self._slots, taken)
+                pools[i].index_copy_(0, targets.to(pool.device), taken)
+
     def _batches(self, runs: Iterable[_Run]) -> Iterator[list[_Run]]:
         """Longest first. A batch ends where its padding would cost more than another pass."""
         model = self._model
-        allowed = TOKENS_A_PASS if model.device.type == "cpu" else _PADDING_A_PASS_ON_GPU
 
         @cache
         def most(width: int, past: int) -> int:
@@ -382,7 +425,7 @@ class PrefixTree:
             if not (new := len(run.tokens) - run.start):
                 break
             padding, past = padding + width - new, max(past, run.start)
-            if batch and (len(batch) >= most(width, past) or padding > allowed):
+            if batch and (len(batch) >= most(width, past) or padding > model.most_padding):
                 yield batch
                 batch = []
             if not batch:
@@ -398,8 +441,7 @@ class PrefixTree:
         past, width = max(run.start for run in batch), ids.shape[1]
         rows = [[_ROOT] * (past - run.start) + run.slots for run in batch]
         slots = table_of((row + [_ROOT] * (past + width - len(row)) for row in rows), past + width)
-        size = len(self._unedited) + len(self._edited) + 1
-        stored = _SlotCache(self._keys_and_values, size, slots, past)
+        stored = _SlotCache(self._keys_and_values, self._slots, slots, past)
         inputs = {"input_ids": ids, "use_cache": True, model.cache_argument: stored}
         if past:
             starts = torch.tensor([run.start for run in batch], device=model.device)[:, None]

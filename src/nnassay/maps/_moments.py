@@ -12,6 +12,7 @@ NEGLIGIBLE = 1e-12
 """An eigenvalue below this share of the largest counts as zero."""
 
 _TINY = 1e-30
+_FEW_VECTORS = 64
 
 
 class Spread(ABC):
@@ -68,7 +69,7 @@ class States(Spread):
         self.centred = rows.double() - self.mean
         self.device = torch.device(device)
         self._is_wide = rows.shape[1] > len(rows)
-        self._factors: dict[float, Tensor] = {}
+        self._last_ridge: tuple[float, Tensor, Tensor] | None = None
 
     @property
     def covariance(self) -> Tensor:
@@ -95,25 +96,31 @@ class States(Spread):
         return product(self.centred, vectors, self.device)
 
     def ridge_weights(self, vectors: Tensor, shrinkage: float) -> Tensor:
-        """`vectors (C + λI)⁻¹ Xᵀ`: each row's share in a ridge regression's prediction."""
-        if shrinkage not in self._factors:
-            padded = self._gram.to(self.device, copy=True)
-            padded.diagonal().add_(max(shrinkage * self.variance.item(), _TINY))
-            self._factors[shrinkage] = torch.linalg.cholesky(padded).cpu()
-        factor, flat = self._factors[shrinkage], vectors.reshape(-1, len(self.mean)).T
+        """`vectors (C + λI)⁻¹ Xᵀ`: each row's share in a ridge regression's prediction.
+
+        A search asks for the same few vectors for each target and each shuffle, so those are kept.
+        """
+        last = self._last_ridge
+        if last and last[0] == shrinkage and last[1].equal(vectors):
+            return last[2]
+        padded, flat = self._gram(), vectors.reshape(-1, len(self.mean)).T
+        padded.diagonal().add_(max(shrinkage * self.variance.item(), _TINY))
+        factor = torch.linalg.cholesky(padded.to(self.device)).cpu()
         if self._is_wide:
             weights = torch.cholesky_solve(self.centred @ flat, factor)
         else:
             weights = self.centred @ torch.cholesky_solve(flat, factor)
-        return weights.T.reshape(*vectors.shape[:-1], -1)
+        weights = weights.T.reshape(*vectors.shape[:-1], -1)
+        if flat.shape[1] <= _FEW_VECTORS:
+            self._last_ridge = shrinkage, vectors.clone(), weights
+        return weights
 
     @cached_property
     def _eigenpairs(self) -> tuple[Tensor, Tensor]:
-        values, vectors = eigh(self._gram, self.device)
+        values, vectors = eigh(self._gram(), self.device)
         kept = values > NEGLIGIBLE * values[-1]
         return values[kept], vectors[:, kept]
 
-    @cached_property
     def _gram(self) -> Tensor:
         """The smaller of `XᵀX / n` and `XXᵀ / n`, which have the same nonzero eigenvalues."""
         if not self._is_wide:

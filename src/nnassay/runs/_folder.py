@@ -32,7 +32,10 @@ _HARMLESS = {
 _FIX = "Choose another folder with --out; nothing was changed."
 _REPORT = ("findings.json", "report.html", "references.bib", "tables/", "figures/")
 # These may differ between two starts of one run, and leave what was claimed as it was.
-_WORDING = {"subject", "failure", "preflights", "rules", "caveat", "detailed", "leak_warning"}
+_WORDING = {
+    *("subject", "failure", "preflights", "rules", "caveat", "detailed", "leak_warning"),
+    "continuous",
+}
 _MOST_NAMED = 5
 # A `Path` keeps one of the two slashes. One letter is a drive.
 _URL = re.compile(r"[a-z][a-z0-9+]+:/")

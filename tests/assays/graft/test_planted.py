@@ -62,17 +62,24 @@ def test_every_arm_meets_every_test_item_once(result):
 
 
 def test_each_null_draw_gets_as_large_a_search_as_the_graft(result):
-    rounds = result.evidence.query(
-        "metric == 'accuracy' and step in ['round-1', 'round-2', 'round-3']"
-    )
+    rounds = result.evidence.query("metric == 'accuracy' and split == 'select'")
+    rounds = rounds[rounds["step"].str.match("layers-|maps-")]
     sizes = rounds.groupby(["arm", "draw", "step"], dropna=False).size().unstack()
     for null in ("sham-map", "shuffled-pairs", "random-vector", "unrelated-task"):
         assert (sizes.loc[null] == sizes.loc["graft"].iloc[0]).all(axis=None)
 
 
+def test_every_pair_of_layers_is_scored_only_on_request(result, toy):
+    assert "grid" not in set(result.evidence["step"])
+    full = graft(toy, toy, strengths=1, max_select=5, max_test=10, full_grid=True)
+    cells = full.evidence.query("step == 'grid' and metric == 'accuracy'")
+    depth = toy[0].config.num_hidden_layers
+    assert cells.groupby(["donor_layer", "recipient_layer"]).size().tolist() == [5] * depth**2
+
+
 def test_each_draw_is_tested_with_its_own_best_setting_on_select(result):
     setting = ["donor_layer", "recipient_layer", "map", "mode", "strength"]
-    final = result.evidence.query("arm == 'sham-map' and step == 'round-3'")
+    final = result.evidence.query("arm == 'sham-map' and step == 'maps-4'")
     for draw, tested in on_test(result, "sham-map").groupby("draw"):
         scores = (
             final[final["draw"] == draw].groupby([*setting, "metric"], dropna=False)["value"].mean()

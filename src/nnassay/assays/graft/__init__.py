@@ -35,6 +35,7 @@ def graft(
     max_test: int = 100,
     vector_prompts: int = 16,
     draws: int = MIN_DRAWS,
+    full_grid: bool = False,
     fields: Mapping[str, str] | None = None,
     batch_mb: int = 512,
     fast: bool = True,

@@ -78,10 +78,11 @@ class ModelOnTask(Case):
     def task_vectors(self, job: Job, needs: Needs) -> Output:
         """The mean last state of few-shot prompts, and its contrast with the zero-shot mean.
 
-        The job's `checked` holds the columns of each row that the preflight is to have.
+        The job's `checked` holds the columns of each row that the preflight is to have. A model
+        that is a `donor` also gives the unrelated task's vector.
         """
         model, output = self.holder.language, Output()
-        for prefix in ("unrelated ", ""):
+        for prefix in ("unrelated ", "") if job.params["donor"] else ("",):
             few, zero = self._vector_texts(unrelated=bool(prefix))
             arrows = finite_states(model, few)
             last = arrows.split([len(ends) for _, ends in few], dim=1)

@@ -72,6 +72,7 @@ class GraftConfig(ModelSettings):
     max_test: int = Field(100, ge=10, le=10_000)
     vector_prompts: int = Field(16, ge=2, le=1000)
     draws: int = Field(MIN_DRAWS, ge=MIN_DRAWS, le=1000)
+    full_grid: bool = False
     batch_mb: int = Field(512, ge=1)
     fast: bool = True
     fields: dict[str, str] | None = None

@@ -124,7 +124,20 @@ def _figures(
     margin: float,
 ) -> list[Figure]:
     """`levels` holds each arm's estimate, with the cases in the order to draw them in."""
-    grid, dose = (matching(evidence, {"step": s, "metric": "accuracy"}) for s in ("grid", "dose"))
+    scored = matching(evidence, {"split": "select", "metric": "accuracy"})
+    grid, dose = (matching(scored, {"step": step}) for step in ("grid", "dose"))
+    about_layers = (
+        "Every donor layer into every recipient layer, on a few select items. This sweep took no "
+        "part in the choice."
+    )
+    if grid.empty:
+        grid = matching(scored, {"arm": arms.GRAFT.name})
+        grid = grid[grid["step"].str.startswith("layers-")]
+        grid = grid.drop_duplicates([*CASE, *arms.SETTING_COLUMNS, "item"])
+        about_layers = (
+            "What the search scored of each donor layer, in the recipient layers that it kept. A "
+            "pair that fell behind has fewer items. The setting full_grid scores every pair alike."
+        )
     every_arm, gaps, heat, curves = [], [], [], []
     for labels, rows in levels.groupby(CASE, sort=False):
         case = dict(zip(CASE, labels, strict=True))
@@ -160,12 +173,7 @@ def _figures(
             gaps,
         ),
         *paged("arms", "Every arm's accuracy, with 95% intervals.", every_arm),
-        *paged(
-            "layers",
-            "Every donor layer into every recipient layer, on a few select items. This sweep "
-            "took no part in the choice.",
-            heat,
-        ),
+        *paged("layers", about_layers, heat),
         *paged(
             "strength",
             "Adding α times the contrast, at each arm's chosen layers and map, with 95% bands. "
@@ -190,13 +198,17 @@ def _bars(levels: pd.DataFrame) -> pd.DataFrame:
 def _heat(title: str, cells: pd.DataFrame, chosen: pd.DataFrame) -> Heat:
     rates = estimate_by(cells, ["recipient_layer", "donor_layer"])
     rates = rates.rename(columns={"recipient_layer": "x", "donor_layer": "y"})
-    first = cells.iloc[0]
-    way = "replace" if first["mode"] == "replace" else f"α = {first['strength']:g}"
-    names = ("recipient layer", "donor layer", f"accuracy on {cells['item'].nunique()} items")
+    ways = listed(
+        "replace" if row.mode == "replace" else f"α = {row.strength:g}"
+        for row in cells.drop_duplicates("mode").itertuples()
+    )
+    counts = cells.groupby(["recipient_layer", "donor_layer"])["item"].nunique()
+    items = " to ".join(map(str, sorted({counts.min(), counts.max()})))
+    names = ("recipient layer", "donor layer", f"accuracy on {items} items")
     marked = next(
         ((row.recipient_layer, row.donor_layer, "chosen") for row in chosen.itertuples()), None
     )
-    return Heat(f"{title} ({first['map']}, {way})", rates, names, marked)
+    return Heat(f"{title} ({cells['map'].iloc[0]}, {ways})", rates, names, marked)
 
 
 def _method(manifest: Manifest) -> str:

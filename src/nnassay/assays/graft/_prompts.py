@@ -1,8 +1,8 @@
 """The texts of a graft, which are the same for every model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -43,16 +43,17 @@ class TaskPrompts:
     def for_vector(self, *, unrelated: bool = False) -> list[list[Item]]:
         """For each prompt that the vector is a mean over: its examples, and its dummy query."""
         pool = self.unrelated.items if unrelated else self.split.fit
-        return self._draw(pool, self.config.shots + 1, self.config.vector_prompts, "vector")
+        rng = np.random.default_rng(derive_seed(self.config.seed, self.task.digest, "vector"))
+        orders = (rng.permutation(len(pool)) for _ in range(self.config.vector_prompts))
+        return [[pool[i] for i in order[: self.config.shots + 1]] for order in orders]
 
     def for_test(self) -> list[list[Item]]:
-        """For each test item: examples of its own, and then the item."""
-        examples = self._draw(self.split.fit, self.config.shots, len(self.split.test), "test")
-        return [[*shots, item] for shots, item in zip(examples, self.split.test, strict=True)]
+        """For each test item: the examples of one of the vector's prompts in turn, and the item.
 
-    def _draw(self, pool: Sequence[Item], size: int, count: int, use: str) -> list[list[Item]]:
-        rng = np.random.default_rng(derive_seed(self.config.seed, self.task.digest, use))
-        return [[pool[i] for i in rng.permutation(len(pool))[:size]] for _ in range(count)]
+        So the few-shot arm sees just what the vector was made from, and items share their prefixes.
+        """
+        prompts = zip(cycle(self.for_vector()), self.split.test)
+        return [[*shown[:-1], item] for shown, item in prompts]
 
 
 def prepare_tasks(given: Any, config: GraftConfig) -> list[TaskPrompts]:

@@ -22,7 +22,7 @@ from nnassay.models import in_turn
 from nnassay.runs import Job, Manifest, Needs, Output, Result, Runner, slug
 from nnassay.sites import preserved
 
-_NARROWING_ITEMS, _LAYERS_KEPT = 24, 2
+_LAYERS_KEPT = 2
 _GRID_ITEMS = 16
 _DOSES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SAVED = (arms.GRAFT, arms.OWN_VECTOR)
@@ -117,7 +117,8 @@ class _Space:
         """
         routes = [Route(layer, layer, "identity") for layer in self.recipient_layers]
         settings = [route.at(strength) for route in routes for strength in (None, 1.0)]
-        search = _on_select(case, settings, Round("narrow", _NARROWING_ITEMS, len(settings)))
+        rounds = Round("narrow-1", 4, 15), Round("narrow-2", 8, 8), Round("narrow-3", 24, 8)
+        search = _on_select(case, settings, *rounds)
         (ranked,), rows = run_search(case, case.trials(arms.OWN_VECTOR, job, needs), search)
         best: dict[int, float | None] = {}
         for setting in (each.trial.setting for each in ranked):
@@ -125,7 +126,7 @@ class _Space:
         return Output(rows, facts={"sites": list(best.items())[:_LAYERS_KEPT]})
 
     def search(self, case: Graft, arm: Arm, needs: Needs) -> Search:
-        """Layers first, by the first map; then maps and strengths; then a run-off."""
+        """Successive halving: of layers by the first map, and then of maps and strengths."""
         layers: Sequence[int | None] = self.donor_layers
         maps: Sequence[str | None] = self.maps
         if arm == arms.OWN_VECTOR:
@@ -143,9 +144,15 @@ class _Space:
         sites = needs["narrow"].facts["sites"]
         first = [Route(layer, there, maps[0]).at(way) for layer in layers for there, way in sites]
         rounds = (
-            Round("round-1", 8, 3),
-            Round("round-2", 24, 2, variants),
-            Round("round-3", None, 1),
+            Round("layers-1", 2, 12),
+            Round("layers-2", 4, 6),
+            Round("layers-3", 8, 3),
+            # The other maps are dear to fit, so only one pair of layers gets them.
+            Round("layers-4", 24, 1),
+            Round("maps-1", 4, 8, variants),
+            Round("maps-2", 8, 4),
+            Round("maps-3", 16, 2),
+            Round("maps-4", None, 1),
         )
         return _on_select(case, first, *rounds)
 
@@ -195,7 +202,8 @@ def _plan(grafts: Sequence[Graft], on_task: Mapping[LanguageHolder, Sequence[Mod
                 if part is case
             ]
             title = f"{holder.name} on {case.prompts.task.name}"
-            job = Job(f"model{m}-task{t}-vectors", title, {"checked": checked})
+            params = {"checked": checked, "donor": any(each.donor is case for each in grafts)}
+            job = Job(f"model{m}-task{t}-vectors", title, params)
             fits[case] = {"": plan.add("fit", job, case, ModelOnTask.task_vectors), " bank": bank}
     for number, each in enumerate(grafts, 1):
         parts = {"donor": each.donor, "recipient": each.recipient}
@@ -223,15 +231,17 @@ def _add_graft(plan: Plan, case: Graft, number: int, total: int, fitted: dict[st
         items = on.model.few_shot_test if few else on.model.test
         plan.score("test", job("test", arm.name, needs), on, [arm], {task.name: items})
 
-    narrow = plan.add("narrow", job("narrow", "recipient layers", own), case, space.narrow)
+    # This key must change with the rounds. A folder is then redone, and never mixes two searches.
+    narrow = plan.add("narrow", job("halve", "recipient layers", own), case, space.narrow)
     searched = [replace(a, draws=config.draws) if a in arms.RANDOM else a for a in arms.SEARCHED]
     chosen = {}
     for arm in searched:
         search = job("", arm.name, fitted | {"narrow": narrow}, keep=arm in _SAVED)
         chosen[arm] = plan.search("select", search, case, arm, partial(space.search, case, arm))
     # These describe the choice, on select, and take no part in it.
-    grid = job("grid", "layer by layer", fitted | {"graft": chosen[arms.GRAFT]})
-    plan.search("test", grid, case, arms.GRAFT, partial(space.grid, case))
+    if config.full_grid:
+        grid = job("grid", "layer by layer", fitted | {"graft": chosen[arms.GRAFT]})
+        plan.search("test", grid, case, arms.GRAFT, partial(space.grid, case))
     for arm in _SAVED:
         dose = job("dose", f"{arm.name} by strength", own | {CHOSEN: chosen[arm]})
         plan.search("test", dose, case, arm, partial(space.dose, case))
