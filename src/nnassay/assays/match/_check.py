@@ -37,6 +37,7 @@ from nnassay.numerics.forward import (
     least_accurate_step,
     least_limit,
     located,
+    near_equal_tables,
     one_rounding,
     parting_by_setting,
     parting_under_noise,
@@ -44,7 +45,6 @@ from nnassay.numerics.forward import (
     rests_on_ties,
     rounding_error,
     traces_of,
-    twin_tables,
     worst,
 )
 from nnassay.runs import Manifest, Result, Runner
@@ -185,7 +185,7 @@ def _same_maths(pair: Pair, limit: Sizes, cause: str) -> Outcome:
             f"{apart}, but only where values tie or lie on the edge of a step, and the two decide "
             "those differently; if that does not matter, try inputs without ties, as in float32"
         )
-    if tables := twin_tables(pair, limit):
+    if tables := near_equal_tables(pair, limit):
         return Outcome(
             f"{apart}, all of it from a stored table of {tables[0]:,} numbers on each side; the "
             f"two tables are {tables[1]:.2g} apart, which the rounding in building them may "

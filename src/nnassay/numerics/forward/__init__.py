@@ -10,7 +10,7 @@ from nnassay.numerics.forward._divergence import (
     parting_by_setting,
     parting_under_noise,
 )
-from nnassay.numerics.forward._doubts import rests_on_ties, twin_tables
+from nnassay.numerics.forward._doubts import near_equal_tables, rests_on_ties
 from nnassay.numerics.forward._pair import EXACT, FLOAT32, Pair, Sizes, worst
 from nnassay.numerics.forward._precise import Workspace
 from nnassay.numerics.forward._rounding import (
@@ -37,6 +37,7 @@ __all__ = [
     "least_accurate_step",
     "least_limit",
     "located",
+    "near_equal_tables",
     "one_rounding",
     "parting_by_setting",
     "parting_under_noise",
@@ -44,6 +45,5 @@ __all__ = [
     "rests_on_ties",
     "rounding_error",
     "traces_of",
-    "twin_tables",
     "worst",
 ]

@@ -29,7 +29,7 @@ def rests_on_ties(pair: Pair, limit: Sizes) -> bool:
     return False
 
 
-def twin_tables(pair: Pair, limit: Sizes) -> tuple[int, float] | None:
+def near_equal_tables(pair: Pair, limit: Sizes) -> tuple[int, float] | None:
     """The size and distance of two nearly equal stored tables, if the gap goes once they are one.
 
     A table has the error of all the steps that built it, and that grows with its length.
@@ -43,9 +43,9 @@ def twin_tables(pair: Pair, limit: Sizes) -> tuple[int, float] | None:
     for table in ours:
         size = table.values.numel()
         peers = [(_apart(table, x), x) for x in theirs if x.values.shape == table.values.shape]
-        apart, twin = min(peers, key=lambda peer: peer[0], default=(np.inf, table))
+        apart, nearest = min(peers, key=lambda peer: peer[0], default=(np.inf, table))
         if apart <= min(size * FLOAT32, _MOST_TABLE_ERROR):
-            stand_ins[table.fingerprint] = twin.shadow
+            stand_ins[table.fingerprint] = nearest.shadow
             found.append((size, apart))
     if found:
         with suppress(InputError, KeyError):
