@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import tables
+import torch
 
 import nnassay
 
@@ -41,6 +42,17 @@ def test_a_long_list_of_findings_ends_on_a_tally_that_names_the_odd_one():
     assert "Summary by claim" not in str(strata([5, -5]))
 
 
+def test_many_passed_checks_are_counted_and_a_failed_one_is_always_printed():
+    def loss(*inputs):
+        return sum(inputs[:-1]) + inputs[-1] * inputs[-1].detach()
+
+    result = nnassay.check_gradients(loss, tuple(torch.ones(1) for _ in range(25)), progress=False)
+    printed = str(result)
+    assert len(result.findings) == 25 and printed.count("supported: gradient-correct") == 3
+    assert "refuted: gradient-correct (tensor inputs[24])" in printed
+    assert "21 more findings of gradient-correct are supported" in printed
+
+
 @pytest.mark.usefixtures("figures")
 def test_a_character_that_no_font_has_is_named_under_its_figure(monkeypatch, recwarn):
     monkeypatch.setattr("nnassay.report._drawing._lacking", lambda _, text: "手" * ("手" in text))
@@ -51,7 +63,6 @@ def test_a_character_that_no_font_has_is_named_under_its_figure(monkeypatch, rec
     assert not [each for each in recwarn if "Glyph" in str(each.message)]
 
 
-@pytest.mark.usefixtures("figures")
 def test_each_work_that_the_methods_cite_is_listed_and_no_other():
     page = html.unescape(strata([5])._repr_html_())
     years = re.findall(

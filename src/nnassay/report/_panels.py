@@ -34,6 +34,7 @@ SHAPES = "osD^vP*X"
 
 _MOST_ROWS = 60
 _FLAT = 0.01
+_MOST_MARKERS = 20
 _DASHES = ("-", "--", ":", "-.")
 _SPARE_MARKERS = "v*P<>p"
 _CHARACTERS_ACROSS = 32
@@ -158,7 +159,8 @@ class Curves:
             own = MARKERS[rows["role"].iloc[0]] if "role" in rows else SHAPES[i % len(SHAPES)]
             # A legend's short line hides the dashes, so each further series has its own marker.
             marker = _SPARE_MARKERS[(repeat - 1) % len(_SPARE_MARKERS)] if repeat else own
-            style = {"color": colour, "label": label, "ms": _size(marker, 4), "mew": 0, "lw": 1.1}
+            style: dict[str, Any] = {"color": colour, "label": label, "mew": 0, "lw": 1.1}
+            style |= {"ms": _size(marker, 4), "markevery": -(-len(rows) // _MOST_MARKERS)}
             axes.plot(rows["x"], rows["estimate"], marker + _DASHES[repeat % len(_DASHES)], **style)
             axes.fill_between(rows["x"], rows["low"], rows["high"], color=colour, alpha=0.16, lw=0)
         for i, (at, name) in enumerate(self.levels, start=1):

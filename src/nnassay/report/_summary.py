@@ -11,6 +11,7 @@ from nnassay.verdicts import Finding, Judgement, Verdict
 FEW = 8
 """So many findings can be read one by one."""
 _MOST_NAMED = 3
+_MOST_PASSED = 20
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ def groups(page: Page, judgement: Judgement) -> list[Group]:
 
 
 def plain_text(page: Page, judgement: Judgement) -> str:
-    """Every finding and note. A long list ends on its summary, which then stays on the screen."""
-    lines = [*map(str, judgement.findings), *(f"note: {note}" for note in page.notes)]
+    """The findings and notes. A long list ends on its summary, which then stays on the screen."""
+    lines = [*_findings(judgement), *(f"note: {note}" for note in page.notes)]
     judged = [each for each in groups(page, judgement) if "estimate" not in each.tally]
     if len(judgement.findings) > FEW and any(len(each.findings) > 1 for each in judged):
         lines.append("\nSummary by claim")
@@ -75,6 +76,24 @@ def plain_text(page: Page, judgement: Judgement) -> str:
             if said := [*meaning, *each.remarks]:
                 lines.append(f"  {' '.join(said)}")
     return "\n".join(lines)
+
+
+def _findings(judgement: Judgement) -> Iterator[str]:
+    """A model's hundreds of passed checks would bury the one that failed, so they are counted."""
+    exact = {claim.name for claim in judgement.claims if claim.kind == "exact"}
+    passed = Counter(f.claim for f in judgement.findings if f.verdict == Verdict.SUPPORTED)
+    many = {name: 0 for name, count in passed.items() if name in exact and count > _MOST_PASSED}
+    for each in judgement.findings:
+        if each.claim in many and each.verdict == Verdict.SUPPORTED:
+            if many[each.claim] == _MOST_NAMED:
+                continue
+            many[each.claim] += 1
+        yield str(each)
+    for name, shown in many.items():
+        yield (
+            f"note: {passed[name] - shown:,} more findings of {name} are supported. The report "
+            "and result.findings list them."
+        )
 
 
 def _word(finding: Finding) -> str:

@@ -58,6 +58,8 @@ def test_the_command_checks_a_merged_adapter(command, tmp_path):
     required = ["--require", "same-maths", "--require", "as-accurate"]
     assert command(*words, 6, "--dtype", "bfloat16", *required, "--out", tmp_path / "run")[0] == 0
     findings = nnassay.load(tmp_path / "run").findings
+    explained = (tmp_path / "run/tables/checks.csv").read_text()
+    assert all(f"\n{each.where['check']}," in explained for each in findings)
     assert [each.where["check"] for each in findings[::2]] == [*CHECKS, "merged-adapter"]
     assert "stored values that only one side has" in findings[-2].reason
     status, _, error = command(*words, 9000, "--out", tmp_path / "long")

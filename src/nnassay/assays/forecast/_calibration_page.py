@@ -113,8 +113,9 @@ class Scatter:
             ends = [min(ends[0], rows["predicted"].min()), max(ends[1], rows["predicted"].max())]
         axes.plot(ends, ends, "--", color="black", linewidth=0.8, label="measured = predicted")
         axes.set(xlabel="predicted gap", ylabel="measured gap")
-        places, labels = _thinned(depths)
-        axes.figure.colorbar(points, ax=axes, label="depth").set_ticks(places, labels=labels)
+        if len(depths) > 1:
+            places, labels = _thinned(depths)
+            axes.figure.colorbar(points, ax=axes, label="depth").set_ticks(places, labels=labels)
 
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:

@@ -168,8 +168,8 @@ class Initialization:
         yield self._row(draw, arm, "gap", None if lost else gap, note=lost)
         yield self._row(draw, arm, "fallback", rule.fell_back or bp.fell_back)
         why = (
-            f"step {steps} lies past the forecast's horizon, step {horizon}. Observe more steps, "
-            "forecast fewer, or measure"
+            f"step {steps} lies past the forecast's horizon, step {horizon}. Raise --observed, "
+            "lower --steps, or train to the end with --measure"
         )
         yield self._row(
             draw, arm, "past-horizon", steps - horizon, note=why if horizon < steps else None

@@ -43,7 +43,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         claims=CLAIMS,
         rerun=_call(config, judgement),
         notes=[*manifest.notes, *_notes(runs, config["steps"])],
-        figures=[*(calibration.figures(judgement) if measured else ()), *_curves(evidence, config)],
+        figures=[*_curves(evidence, config), *(calibration.figures(judgement) if measured else ())],
         tables=[calibration.metrics_table(judgement), *tables] if measured else tables,
     )
 

@@ -14,6 +14,16 @@ _MEANINGS = {
     SAME_MATHS: "The two computations agree once rounding is taken away.",
     AS_ACCURATE: f"The candidate's rounding error is within {MOST_ERROR} times the reference's.",
 }
+_CHECKS = {
+    "batch": ("two texts, one at a time", "the two in one batch"),
+    "left-padding": ("texts of two lengths, one at a time", "one batch, padded on the left"),
+    "right-padding": ("texts of two lengths, one at a time", "one batch, padded on the right"),
+    "pad-token": ("a text padded on the left", "the same with another token under the mask"),
+    "kv-cache": ("one pass", "the last tokens one at a time, through the cache"),
+    "causal": ("the first half of a text", "the same positions of the whole text"),
+    "sdpa": ("eager attention", "scaled_dot_product_attention"),
+    "merged-adapter": ("the adapter, unmerged", "its merged weights"),
+}
 
 
 def layout(manifest: Manifest, judgement: Judgement) -> Page:
@@ -23,8 +33,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     checks = [each if isinstance(each, str) else None for each in rows["check"]]
     keys = list(zip(rows["claim"], checks, strict=True))
     rows = rows.assign(
-        verdict=[verdicts.get(key) for key in keys],
-        label=[", ".join(filter(None, key[::-1])) for key in keys],
+        verdict=[verdicts.get(key) for key in keys], label=[check or claim for claim, check in keys]
     )
     drawn = rows.dropna(subset="value")
     caption = (
@@ -33,17 +42,18 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     )
     if "model" in config:
         title = f"Does {config['model']} agree with itself?"
+        parts = [(str(claim), own) for claim, own in drawn.groupby("claim", sort=False)]
     else:
-        title = f"Is the mismatch of {config['candidate']} and {config['reference']} a bug?"
+        title = f"Does {config['candidate']} match {config['reference']}?"
+        parts = [("", drawn)]
+    panels = [Margins(own, "multiple of the limit", "limit", name) for name, own in parts]
     return Page(
         title=title,
         method=_method(config),
         claims=_MEANINGS,
         rerun=_rerun(config),
         notes=[*manifest.notes, *_tolerances(rows)],
-        figures=[Figure("gaps", caption, [Margins(drawn, "multiple of the limit", "limit")])]
-        if len(drawn)
-        else [],
+        figures=[Figure("gaps", caption, panels)] if len(drawn) else [],
         tables=_tables(rows),
         packages=("torch", "transformers") if "model" in config else ("torch",),
     )
@@ -59,7 +69,12 @@ def _tables(rows: pd.DataFrame) -> list[Table]:
     tolerated = rows[rows["claim"] == SAME_MATHS].dropna(subset="atol")
     sizes = ("claim", "verdict", "output", "measured", "limit")
     explained = "The tolerances of assert_close that rounding alone explains."
+    named = pd.DataFrame(
+        [(name, *sides) for name, sides in _CHECKS.items() if name in set(rows["check"])],
+        columns=["check", "reference", "candidate"],
+    )
     return [
+        *table("checks", "What each check compares.", named, "reference", "candidate"),
         *table("faults", "The first operation at fault.", faults, "claim", *places),
         *table("gaps", "Each gap and error, relative to its output's size.", rows, *sizes),
         *table("tolerances", explained, tolerated, "atol", "rtol", "top_token_differs"),

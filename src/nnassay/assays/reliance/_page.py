@@ -85,7 +85,11 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
             "Each claim's arm minus its control, paired by item.",
             judgement.contrasts[["stratum", "claim", "arm", "control", *_ESTIMATE, "method"]],
         ),
-        Table("won-and-lost", "Items that only on got right (won), and only off (lost).", churn),
+        Table(
+            "won-and-lost",
+            "Items that are right only with the add-on (won), and only without it (lost).",
+            churn,
+        ),
         Table(
             "lost",
             "Every item that was lost, with both replies.",
@@ -172,9 +176,9 @@ def contrasts_told(names: list[str]) -> str:
 
 def gains(title: str, contrasts: pd.DataFrame, metric: str, margin: float) -> Intervals:
     """Each claim's paired difference, against the margin."""
-    second = contrasts["claim"].duplicated()
-    labels = contrasts["claim"].mask(second, contrasts["claim"] + " (sham)")
-    return Intervals(title, contrasts.assign(label=labels), f"gain in {metric}", (margin, "margin"))
+    labels = contrasts["claim"] + ": " + contrasts["arm"] + " − " + contrasts["control"]
+    rows = contrasts.assign(label=labels)
+    return Intervals(title, rows, f"difference in {metric}", (margin, "margin"))
 
 
 def _words(config: Mapping[str, Any]) -> Mapping[str, str]:
@@ -204,15 +208,14 @@ def _figures(
         for (name, metric), rows in contrasts.groupby(["stratum", "metric"], sort=False)
     ]
     by_head = heads.assign(label=heads["stratum"], role="diagnostic").groupby("head", sort=False)
-    crosses = " A cross marks a difference from the sham." if SHAM.name in config["arms"] else ""
     return [
         *paged(
             "arms", f"Each arm's {listed(levels['metric'].unique())}, with 95% intervals.", bars
         ),
         *paged(
             "contrasts",
-            "Each claim's paired difference. It holds when the 95% interval lies beyond the "
-            f"margin.{crosses}",
+            "Each claim's paired difference. The claim holds when the 95% interval lies to the "
+            "right of the margin.",
             differences,
         ),
         *paged(
@@ -350,8 +353,8 @@ def _scoring(manifest: Manifest, metrics: Sequence[str]) -> Iterator[str]:
     if "accuracy" in metrics and any(each["generated"] for each in ways):
         yield " A pair was right on an exact match of the greedy continuation."
     if "accuracy" in metrics and any(each.get("chosen") for each in ways):
-        per = "a character" if config["per_length"] else "in sum"
-        yield f" Of an item's choices, the model took that with the highest log-probability {per}."
+        how = "log-probability a character" if config["per_length"] else "summed log-probability"
+        yield f" The model's answer was the choice with the highest {how}."
     yield from (f" {_SCORES[name]}" for name in metrics if name in _SCORES)
 
 

@@ -146,9 +146,11 @@ def _stratum(name: str, task: Task, given: Given, config: LanguageConfig, *, kep
     word_pairs = task.kind is Item and given.base is None and not (config.context or as_chat)
     pool, tested = _divided(task, config)
     if len(tested) < len(task.items):
+        unused = len(task.items) - len(tested) - len(pool)
+        rest = [f"{len(pool)} served as examples"] if pool else []
+        rest += [f"{unused} went unused"] if unused else []
         notes.append(
-            f"{name}: {len(tested)} of {len(task.items)} items were scored; {len(pool)} served "
-            f"as examples, and {len(task.items) - len(tested) - len(pool)} went unused."
+            f"{name}: {len(tested)} of {len(task.items)} items were scored; {', and '.join(rest)}."
         )
     labels = _clusters(name, task, tested, notes)
     clusters = [labels[item.name] for item in tested]

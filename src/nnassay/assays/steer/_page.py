@@ -332,8 +332,11 @@ def _method(manifest: Manifest) -> str:
         f"Every vector was scaled to a KL divergence of {config['budget']:g} nats a token from the "
         f"untouched model, on about {config['neutral_tokens']:,} tokens of neutral text"
         + (", or to that of our vector's whole removal if less." if config["ablate"] else "."),
-        f"Each took the best of the blocks {listed(map(str, config['layers']))} on "
-        f"{sizes['select']:,} other pairs, and was scored once on {sizes['test']:,} more.",
+        f"Each took the best of the blocks {listed(config['layers'])} on {sizes['select']:,} "
+        f"other pairs, and was scored once on {sizes['test']:,} more."
+        if len(config["layers"]) > 1
+        else f"Each was put after block {config['layers'][0]}, and scored once on "
+        f"{sizes['test']:,} other pairs.",
         "The score was the change in the log-odds of the positive response against the negative "
         f"one, with a margin of {config['margin']:g} nats.",
     ]
