@@ -103,7 +103,6 @@ def test_folder_workers_and_the_order_of_flags_leave_no_trace(command):
     assert same("manifest.json", "a", "b") and same("report.html", "a", "b")
 
 
-@pytest.mark.usefixtures("figures")
 def test_a_quick_run_is_made_again_and_shows_the_command_that_made_it(command):
     for name in ("first.csv", "second.csv"):
         ROWS.to_csv(name)
@@ -194,7 +193,6 @@ def graft_activations():
         *(audit_of_rules, audit_of_a_model, reliance, graft_activations),
     ],
 )
-@pytest.mark.usefixtures("figures")
 def test_a_call_gives_the_same_findings_and_each_claim_is_explained(make):
     result, given = make()
     names = {f"your_{name}": each for name, each in given.items()}

@@ -50,6 +50,14 @@ def audit(folder):
     return nnassay.audit([Exact(name=name) for name in NAMES], data, progress=False, **sizes)
 
 
+def audit_of_a_model(folder):
+    layers = zip([*NAMES, "head"], (nn.Linear(4, n) for n in (4, 4, 2)), strict=True)
+    model = nn.Sequential(OrderedDict(layers))
+    data = forecasts.gaussian(60, 4, 1, torch.float32)[0], torch.arange(60) % 2
+    given = {"blocks": NAMES, "credit": lambda states, _: states, "frozen": 0.3, "progress": False}
+    return nnassay.audit(model, data, step=2, earlier=nnassay.audit(model, data, **given), **given)
+
+
 def reliance(folder):
     def metric(model, batch):
         return (model(batch)[:, 0] != 0).float(), (NAMES * 2)[: len(batch)]
@@ -88,7 +96,8 @@ def labels(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "make", [compare, calibration, gradients, audit, reliance, graft_activations, graft]
+    "make",
+    [compare, calibration, gradients, audit, audit_of_a_model, reliance, graft_activations, graft],
 )
 def test_names_stay_text(make, labels, tmp_path, figures):
     folder = make(tmp_path / "given").save(tmp_path / "run")

@@ -57,12 +57,13 @@ def test_the_bootstrap_agrees_with_a_plain_loop():
 def test_the_jackknife_covers_with_four_initializations_a_cell():
     rng, covered = np.random.default_rng(0), []
     truth = plain.figures(plain.simulated(rng, inits=4000), "good_gap")
-    for _ in range(400):
-        table = plain.simulated(rng)
-        cells = table.groupby(plain.CELLS).ngroup().to_numpy()
-        clusters = Clusters(cells, table["init_seed"].to_numpy(), "seed")
+    tables = [plain.simulated(rng) for _ in range(400)]
+    cells = tables[0].groupby(plain.CELLS).ngroup().to_numpy()
+    clusters = Clusters(cells, tables[0]["init_seed"].to_numpy(), "seed")
+    for table in tables:
+        gaps = table["good_gap"].to_numpy(), table["empirical_gap"].to_numpy()
         for name in ("mae", "correlation"):
-            figure = getattr(agreement, name)(*table[["good_gap", "empirical_gap"]].to_numpy().T)
+            figure = getattr(agreement, name)(*gaps)
             low, high = map(figure.unscaled, clusters.jackknife(figure).interval)
             covered.append(low <= truth[name] <= high)
     assert 0.93 <= np.mean(covered) <= 0.975

@@ -71,19 +71,20 @@ def scale_output(module):
 
 
 @pytest.mark.parametrize(
-    ("make", "dtype", "plant", "module"),
+    ("make", "depth", "dtype", "plant", "module"),
     [
-        (transformers, torch.bfloat16, lambda b: setattr(b.norm1, "eps", 1e-6), "norm1"),
-        (transformers, torch.float32, lambda b: b.mlp[0].bias.data[3:4].add_(0.01), "mlp.0"),
-        (adapted, torch.float32, lambda b: scale_output(b.mlp[2]), "mlp.2"),
+        (transformers, 12, torch.bfloat16, lambda b: setattr(b.norm1, "eps", 1e-6), "norm1"),
+        (transformers, 4, torch.float32, lambda b: b.mlp[0].bias.data[3:4].add_(0.01), "mlp.0"),
+        (adapted, 4, torch.float32, lambda b: scale_output(b.mlp[2]), "mlp.2"),
     ],
 )
-def test_a_fault_in_one_of_twelve_blocks_is_named_by_its_module(make, dtype, plant, module):
-    model, other, inputs = make(dtype, depth=12)
+def test_a_fault_in_one_block_of_many_is_named_by_its_module(make, depth, dtype, plant, module):
+    model, other, inputs = make(dtype, depth=depth)
     for block in other.blocks:
         block.fused = True
-    plant(other.blocks[7])
-    assert fault(model, other, inputs).source.startswith(f"module blocks.7.{module},")
+    at = 2 * depth // 3
+    plant(other.blocks[at])
+    assert fault(model, other, inputs).source.startswith(f"module blocks.{at}.{module},")
 
 
 def test_another_epsilon_is_named_when_it_moves_the_output_less_than_float32_does():

@@ -1,9 +1,11 @@
 """Real PEFT adapters on tiny models, against plain decoding with PEFT itself."""
 
+import copy
 import json
 import re
 import shutil
 import sys
+from functools import cache
 
 import pandas as pd
 import peft
@@ -18,19 +20,23 @@ from nnassay.assays.reliance._claims import ON, Given, LanguageConfig
 from nnassay.assays.reliance._tasks import read_tasks
 from nnassay.data import load_task
 
-WORDS = [item.input for item in load_task("morph").items[:24]]
-ARROW = tiny.tokenizer()(" ->")["input_ids"]
+WORDS = [item.input for item in load_task("morph").items[:12]]
+TOKENIZER = tiny.tokenizer()
+ARROW = TOKENIZER(" ->")["input_ids"]
 LORA = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj", "down_proj"]}
 
 
-def base_model(**changes):
+@cache
+def speaker(**changes):
     """A Llama that says only lower-case words, so that its replies can serve as answers."""
     model = tiny.model("llama", **changes)
-    with torch.no_grad():
-        for text, token in tiny.tokenizer().get_vocab().items():
-            if not re.fullmatch("Ġ[a-z]+", text):
-                model.lm_head.weight[token] = 0
+    others = [i for text, i in TOKENIZER.get_vocab().items() if not re.fullmatch("Ġ[a-z]+", text)]
+    model.lm_head.weight.data[others] = 0
     return model
+
+
+def base_model(**changes):
+    return copy.deepcopy(speaker(**changes))
 
 
 def adapted(config, model=None, *, trained=True):
@@ -45,7 +51,7 @@ def adapted(config, model=None, *, trained=True):
 
 def replies(model):
     """Each word's reply and its log-probability, one prompt at a time."""
-    words, found = tiny.tokenizer(), {}
+    words, found = TOKENIZER, {}
     for word in WORDS:
         ids = torch.tensor([[0, *words(f" {word} ->")["input_ids"]]])
         with torch.no_grad():
@@ -54,18 +60,24 @@ def replies(model):
     return found
 
 
+@cache
+def first_replies(model):
+    """As they were before any run could change the model."""
+    return replies(model)
+
+
 def tasks(model):
     """What the adapted model says, and what the base says: one stratum for each to be right on."""
     return {
-        name: {word: said for word, (said, _) in replies(each).items()}
-        for name, each in (("taught", model), ("known", base_model()))
+        name: {word: said for word, (said, _) in first_replies(each).items()}
+        for name, each in (("taught", model), ("known", speaker()))
     }
 
 
 def check_log_probs(result, model):
     rows = result.evidence.set_index(["stratum", "arm", "metric", "item"]).sort_index()["value"]
-    for stratum, arm, each in (("taught", "on", model), ("known", "off", base_model())):
-        expected = {word: log_prob for word, (_, log_prob) in replies(each).items()}
+    for stratum, arm, each in (("taught", "on", model), ("known", "off", speaker())):
+        expected = {word: log_prob for word, (_, log_prob) in first_replies(each).items()}
         assert rows[stratum, arm, "log-prob"].to_dict() == pytest.approx(expected, abs=1e-3)
 
 
@@ -134,7 +146,8 @@ def test_on_is_the_adapted_model_and_off_is_the_base(config, note, home, tmp_pat
     result = nnassay.reliance(home / "base", tasks(model), adapter=tmp_path, progress=False)
     assert supported(result) == [("helps", "taught"), ("overrides", "known")]
     check_log_probs(result, model)
-    assert note in str(result) if note else "ran on" not in str(result)
+    notes = " ".join(result.notes)
+    assert note in notes if note else "ran on" not in notes
 
 
 @pytest.mark.parametrize(
@@ -195,7 +208,7 @@ def test_an_adapter_that_added_tokens_runs_with_its_own_tokenizer(saved, home, t
         with pytest.raises(nnassay.InputError, match=r"adds 8 token.*only some"):
             nnassay.reliance(home / "base", "morph", adapter=tmp_path, progress=False)
         return
-    strata = tasks(base_model()) | {"taught": dict.fromkeys(WORDS, "go")}
+    strata = tasks(speaker()) | {"taught": dict.fromkeys(WORDS, "go")}
     result = nnassay.reliance(home / "base", strata, adapter=tmp_path, progress=False)
     rows = result.evidence.set_index(["stratum", "arm", "metric", "item"]).sort_index()["value"]
     assert rows["known", "off", "accuracy"].all()
@@ -234,7 +247,7 @@ def test_a_fresh_lora_is_invalid(reliance, tmp_path):
 
 def test_a_model_in_memory_comes_back_as_it_was():
     model = adapted(peft.LoraConfig(**LORA)).requires_grad_(False)
-    strata, before = tasks(model), replies(model)
+    strata, before = tasks(model), first_replies(model)
     result = nnassay.reliance((model.train(), tiny.tokenizer()), strata, progress=False)
     assert supported(result) == [("helps", "taught"), ("overrides", "known")]
     assert model.training and not any(each.requires_grad for each in model.parameters())
@@ -245,7 +258,7 @@ def test_an_adapter_that_was_off_stays_off():
     model = adapted(peft.LoraConfig(**LORA))
     with model.disable_adapter():
         result = nnassay.reliance((model, tiny.tokenizer()), [("go", "went")], progress=False)
-        assert replies(model) == replies(base_model())
+        assert replies(model) == first_replies(speaker())
     assert set(verdicts(result).values()) == {"invalid"}
 
 

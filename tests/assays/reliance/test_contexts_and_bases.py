@@ -21,6 +21,7 @@ from nnassay.lm import Source
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 WORDS = [item.input for item in load_task("morph").items[:120]]
+TOKENIZER = tiny.tokenizer()
 COLOURS = ["red", "green", "blue", "black"]
 CHAT = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -36,7 +37,7 @@ def run(model, tasks, **options):
 @torch.no_grad()
 def along(model, prompt, answer, start=(0,)):
     """The log-probabilities at each of the answer's positions, and its tokens."""
-    before, whole = ([*start, *tiny.tokenizer()(t)["input_ids"]] for t in (prompt, prompt + answer))
+    before, whole = ([*start, *TOKENIZER(t)["input_ids"]] for t in (prompt, prompt + answer))
     logits = model(torch.tensor([whole])).logits[0, len(before) - 1 : -1]
     return logits.log_softmax(dim=1), whole[len(before) :]
 
