@@ -1,5 +1,6 @@
 """The source of the first release, which some benchmarks take as their baseline."""
 
+import compileall
 import io
 import os
 import subprocess
@@ -21,5 +22,8 @@ def environments() -> Iterator[tuple[dict[str, str], dict[str, str]]]:
     archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=_ROOT)
     with tempfile.TemporaryDirectory() as home, tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(home, filter="data")
-        then, now = (usual | {"PYTHONPATH": str(Path(root, "src"))} for root in (home, _ROOT))
+        sources = [Path(root, "src") for root in (home, _ROOT)]
+        for source in sources:
+            compileall.compile_dir(source, quiet=1)
+        then, now = (usual | {"PYTHONPATH": str(source)} for source in sources)
         yield then, now
