@@ -98,7 +98,7 @@ def test_the_same_command_redoes_nothing(command, toy_files, toy_run, tmp_path):
     run = shutil.copytree(toy_run, tmp_path / "run")
     before = contents(run)
     status, out, err = command(*graft_words(toy_files, run, {"--require": "transfers"}))
-    assert status == 0 and "30 of 30 jobs are done" in err
+    assert status == 0 and "23 of 23 jobs are done" in err
     assert out.startswith("supported: transfers (donor ")
     assert contents(run) == before
 

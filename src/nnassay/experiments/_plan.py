@@ -77,7 +77,8 @@ class Plan:
         """Scores every draw of these arms on every item. The job's `params` become columns.
 
         An arm runs at the setting given with it, or else at the one that the search under
-        `needs[CHOSEN]` chose, if there is one.
+        `needs[CHOSEN]` chose, if there is one. Where arms had searches of their own, each is
+        needed under `chosen_for(arm)`.
         """
         return self.add(stage, job, case, partial(_score, arms, strata, split))
 
@@ -143,6 +144,10 @@ def is_replay(job: Job) -> bool:
     return bool(job.params.get("replay"))
 
 
+def chosen_for(arm: Arm) -> str:
+    return f"{CHOSEN} for {arm.name}"
+
+
 def chosen_in(search: Artifact) -> list[Setting]:
     """Each draw's best setting."""
     return search.facts["settings"]
@@ -173,9 +178,10 @@ def _score(
     trials: list[Trial] = []
     for entry in arms:
         arm, setting = entry if isinstance(entry, tuple) else (entry, None)
-        drawn = case.trials(arm, job, needs)
-        if setting is None and CHOSEN in needs:
-            trials += map(case.at, drawn, chosen_in(needs[CHOSEN]))
+        own = {**needs, CHOSEN: needs[chosen_for(arm)]} if chosen_for(arm) in needs else needs
+        drawn = case.trials(arm, job, own)
+        if setting is None and CHOSEN in own:
+            trials += map(case.at, drawn, chosen_in(own[CHOSEN]))
         else:
             trials += [case.at(trial, setting or {}) for trial in drawn]
     if is_replay(job):

@@ -6,7 +6,7 @@ Language models are in `nnassay.experiments.language`, since transformers takes 
 from nnassay.experiments._case import Case, Scored, Setting, Strata, Trial, draws_of
 from nnassay.experiments._fitted import STAGES, Replicate, add_replicates
 from nnassay.experiments._nulls import randomized, with_permuted_labels
-from nnassay.experiments._plan import CHOSEN, Plan, chosen_in
+from nnassay.experiments._plan import CHOSEN, Plan, chosen_for, chosen_in
 from nnassay.experiments._scoring import ModuleCase, default_metric, seed_torch
 from nnassay.experiments._search import Round, Search, halving, run_search
 from nnassay.experiments._splits import (
@@ -36,6 +36,7 @@ __all__ = [
     "add_replicates",
     "check_disjoint",
     "check_sizes",
+    "chosen_for",
     "chosen_in",
     "default_metric",
     "draws_of",

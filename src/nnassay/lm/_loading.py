@@ -18,8 +18,9 @@ from transformers.utils import cached_file
 
 from nnassay._errors import InputError, first_line, is_out_of_memory, missing_extra
 from nnassay._seeds import digest
-from nnassay.lm._model import LanguageModel, free_memory
+from nnassay.lm._model import LanguageModel
 from nnassay.lm._text import Codec
+from nnassay.models import free_memory
 from nnassay.runs import folder_here
 from nnassay.sites import check_placed, dtype_name, place_of, unwrap, usable_device, weights_hash
 

@@ -1,6 +1,5 @@
 """A loaded language model, with its chain of blocks found by shape and not by architecture."""
 
-import gc
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from nnassay._errors import InputError, is_out_of_memory
 from nnassay.lm._kernels import quick_kernels
 from nnassay.lm._text import Codec, Tokens
-from nnassay.models import evaluating
+from nnassay.models import evaluating, free_memory
 from nnassay.sites import edit, place_of, preserved
 
 Texts = Sequence[tuple[Tokens, Sequence[int]]]
@@ -200,15 +199,6 @@ def table_of(rows: Iterable[Iterable[int]], width: int) -> Tensor:
 def columns_of(rows: Iterable[Iterable[int]], width: int) -> Tensor:
     """The transpose of `table_of`, to unpack as indices."""
     return table_of(rows, width).T.contiguous()
-
-
-def free_memory() -> None:
-    """Hands back what models and tensors that are no longer used still hold, on any device."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-    if torch.backends.mps.is_available():
-        torch.mps.empty_cache()
 
 
 def states_at(model: LanguageModel, texts: Texts) -> Tensor:

@@ -8,7 +8,7 @@ until other edits need their slots.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import groupby, islice
@@ -224,9 +224,10 @@ class PrefixTree:
             of_edits[cases[k].edits].append(k)
             tokens[cases[k].edits.unchanged] += _edited_tokens(cases[k])
 
+        starts = self._starts(tokens)
+
         def layer(edits: Edits) -> int:
-            """The layers that have few tokens share their passes."""
-            return edits.unchanged if by_layer and tokens[edits.unchanged] > TOKENS_A_PASS else -2
+            return starts[edits.unchanged] if by_layer else -1
 
         for _, alike in groupby(sorted(of_edits, key=layer), key=layer):
             chunk: list[int] = []
@@ -244,6 +245,16 @@ class PrefixTree:
                     chunk.append(k)
                     used, before = used + cost, prompt
             yield chunk
+
+    def _starts(self, tokens: Mapping[int, int]) -> dict[int, int]:
+        """The layer that each layer's tokens start from: a lower one, if its passes are cheaper."""
+        starts, start = {}, None
+        for layer in sorted(tokens):
+            own_pass = TOKENS_A_PASS * (self._model.depth - layer)
+            if start is None or tokens[layer] * (layer - start) > own_pass:
+                start = layer
+            starts[layer] = start
+        return starts
 
     def _prefill(
         self, cases: Sequence[Case], *, skip: bool, generating: bool = False

@@ -1,7 +1,9 @@
 """The one holder of a user's model: it places it, runs it, and hands it back as it was given."""
 
+import ctypes
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -98,9 +100,7 @@ class Holder:
         self.cache.clear()
         if self._loaded is not None and self._given is None:
             self._loaded = None
-            gc.collect()
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
+            free_memory()
 
     def kept(self, key: Any, make: Callable[[], _Kept]) -> _Kept:
         """What `make` gives, from the cache if it is there."""
@@ -125,6 +125,18 @@ class Holder:
         for rival in self.rivals:
             if rival is not self:
                 rival.release()
+
+
+def free_memory() -> None:
+    """Hands back what models and tensors that are no longer used still hold, on any device."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    # glibc would keep the freed weights, and the next model's are mapped from a file beside them.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def is_language_model(given: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nnassay._errors import InputError
+from nnassay._seeds import derive_seed
 from nnassay.assays.graft import _design as arms
 from nnassay.assays.graft._prompts import TaskPrompts
 from nnassay.assays.graft._vectors import (
@@ -205,6 +206,9 @@ class Graft(Case):
         return of.bank.rows_shared_with(beside.bank, self.prompts.left_out)
 
     def running(self, job: Job, needs: Needs) -> Any:
+        if "donor bank" not in needs:
+            # The maps' rows and spectra would add to the peak memory of the tests.
+            self.recipient.holder.cache.pop("fitted", None)
         return self.model.running(job, needs, self.scored)
 
     def score(self, trials: Sequence[Trial], items: Items, split: str) -> list[Scores]:
@@ -244,7 +248,8 @@ class Graft(Case):
     def _source(self, trial: Trial, job: Job, needs: Needs) -> VectorSource | None:
         arm = trial.arm
         if arm in (arms.SHUFFLED_QUERY, arms.SHUFFLED_LAYER):
-            return scrambled(arm, needs["donor"], needs[CHOSEN], len(self.recipient.test), job.seed)
+            seed = derive_seed(job.seed, arm.name)
+            return scrambled(arm, needs["donor"], needs[CHOSEN], len(self.recipient.test), seed)
         if CHOSEN in needs:
             stored = TaskVector.stored(needs[CHOSEN])
             return lambda _: stored if trial.draw is None else stored.row(trial.draw)

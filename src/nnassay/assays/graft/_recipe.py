@@ -15,7 +15,16 @@ from nnassay.assays.graft._prompts import TaskPrompts
 from nnassay.assays.graft._vectors import Route
 from nnassay.evidence import Arm
 from nnassay.experiments.bank import Bank, bank_texts
-from nnassay.experiments.engine import CHOSEN, Plan, Round, Search, Setting, chosen_in, run_search
+from nnassay.experiments.engine import (
+    CHOSEN,
+    Plan,
+    Round,
+    Search,
+    Setting,
+    chosen_for,
+    chosen_in,
+    run_search,
+)
 from nnassay.experiments.language import LanguageHolder
 from nnassay.lm import ModelSource, tolerance_of
 from nnassay.models import in_turn
@@ -227,9 +236,10 @@ def _add_graft(plan: Plan, case: Graft, number: int, total: int, fitted: dict[st
         seed = derive_seed(config.seed, task.digest, name)
         return Job(key, f"{label}, {name}", {}, seed, needs, keep)
 
-    def test(arm: Arm, needs: Mapping[str, Job], on: Graft = case, *, few: bool = False) -> None:
+    def test(name: str, tested: Sequence[Arm], needs: Mapping[str, Job], on: Graft = case) -> None:
+        few = tested[0] in (arms.FEW_SHOT, arms.DONOR_FEW_SHOT)
         items = on.model.few_shot_test if few else on.model.test
-        plan.score("test", job("test", arm.name, needs), on, [arm], {task.name: items})
+        plan.score("test", job("test", name, needs), on, tested, {task.name: items})
 
     # This key must change with the rounds. A folder is then redone, and never mixes two searches.
     narrow = plan.add("narrow", job("halve", "recipient layers", own), case, space.narrow)
@@ -245,18 +255,21 @@ def _add_graft(plan: Plan, case: Graft, number: int, total: int, fitted: dict[st
     for arm in _SAVED:
         dose = job("dose", f"{arm.name} by strength", own | {CHOSEN: chosen[arm]})
         plan.search("test", dose, case, arm, partial(space.dose, case))
-    test(arms.FEW_SHOT, own, few=True)
-    test(arms.ZERO_SHOT, own)
-    test(arms.CONSTANT, own)
-    for arm in searched:
-        test(arm, own | {CHOSEN: chosen[arm]})
-    scrambled = own | {"donor": fitted["donor"], CHOSEN: chosen[arms.GRAFT]}
-    test(arms.SHUFFLED_QUERY, scrambled)
+    for arm in (arms.FEW_SHOT, arms.CONSTANT):
+        test(arm.name, [arm], own)
+    # Arms of one draw are too few tokens for passes of their own.
+    single = {arm: search for arm, search in chosen.items() if arm.draws is None}
+    single[arms.SHUFFLED_QUERY] = chosen[arms.GRAFT]
     if case.donor.holder.source.depth > 1:
-        test(arms.SHUFFLED_LAYER, scrambled)
-    in_donor, donor = replace(case, scored="donor"), {"donor": fitted["donor"]}
-    test(arms.DONOR_FEW_SHOT, donor, in_donor, few=True)
-    test(arms.DONOR_ZERO_SHOT, donor, in_donor)
+        single[arms.SHUFFLED_LAYER] = chosen[arms.GRAFT]
+    donor = {"donor": fitted["donor"]}
+    searches = {chosen_for(arm): search for arm, search in single.items()}
+    test("arms of one draw", [arms.ZERO_SHOT, *single], own | donor | searches)
+    for arm in searched:
+        if arm.draws:
+            test(arm.name, [arm], own | {CHOSEN: chosen[arm]})
+    for arm in (arms.DONOR_FEW_SHOT, arms.DONOR_ZERO_SHOT):
+        test(arm.name, [arm], donor, replace(case, scored="donor"))
 
 
 def _manifest(
