@@ -176,7 +176,9 @@ def contrasts_told(names: list[str]) -> str:
 
 def gains(title: str, contrasts: pd.DataFrame, metric: str, margin: float) -> Intervals:
     """Each claim's paired difference, against the margin."""
-    labels = contrasts["claim"] + ": " + contrasts["arm"] + " − " + contrasts["control"]
+    # With no-break spaces, a long label wraps after the claim's name.
+    minus = "\N{NO-BREAK SPACE}−\N{NO-BREAK SPACE}"
+    labels = contrasts["claim"] + ": " + contrasts["arm"] + minus + contrasts["control"]
     rows = contrasts.assign(label=labels)
     return Intervals(title, rows, f"difference in {metric}", (margin, "margin"))
 
