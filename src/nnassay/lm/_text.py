@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from nnassay._errors import InputError
@@ -48,6 +49,7 @@ class Codec:
         self._stops = {start, tokenizer.eos_token_id}
         # Decoding after a word keeps the leading space that SentencePiece drops at the start.
         self._anchor = self._encode(["a"])[0]
+        self._shows_pieces = "▁" in tokenizer.decode(self._encode(["a a"])[0])
         self._anchor_length = len(self._decode([self._anchor])[0])
 
     def prompt(self, text: str) -> Tokens:
@@ -139,10 +141,23 @@ class Codec:
 
     def _decode(self, sequences: list[list[int]]) -> list[str]:
         known = len(self.tokenizer)
-        return self.tokenizer.batch_decode(
-            [[token for token in tokens if token < known] for tokens in sequences],
-            clean_up_tokenization_spaces=False,
+        sequences = [[token for token in tokens if token < known] for tokens in sequences]
+        if self._shows_pieces:
+            return list(map(self._decode_between_specials, sequences))
+        return self.tokenizer.batch_decode(sequences, clean_up_tokenization_spaces=False)
+
+    def _decode_between_specials(self, tokens: list[int]) -> str:
+        """Mistral's SentencePiece class gives raw pieces, unless it may skip special tokens."""
+        return "".join(
+            "".join(self.names(tuple(run)))
+            if special
+            else self.tokenizer.decode(list(run), skip_special_tokens=True)
+            for special, run in groupby(tokens, self._specials.__contains__)
         )
+
+    @cached_property
+    def _specials(self) -> set[int]:
+        return set(self.tokenizer.all_special_ids)
 
 
 @dataclass(frozen=True)
