@@ -70,11 +70,13 @@ class Design:
 
     Attributes:
         grids: Each arm's axes, by its name. An arm that applies nothing has none.
+        one_model: Whether several replicates all use the same model.
     """
 
     arms: Sequence[Arm]
     grids: Mapping[str, Sequence[Axis]]
     types: Mapping[str, type]
+    one_model: bool = False
 
     @classmethod
     def of(cls, given: Any, search: Any, *, has_model: bool = True, keeps: bool = False) -> Self:
@@ -145,7 +147,13 @@ class Design:
             f"{listed(smaller)} had fewer."
         )
         alone = f"'{treatment.name}' had no null, so any change of its size might do as well."
-        return " ".join([*([unequal] if smaller else []), *([] if nulls else [alone])])
+        caveats = (unequal if smaller else "", "" if nulls else alone, self._scope)
+        return " ".join(filter(None, caveats))
+
+    @property
+    def _scope(self) -> str:
+        alone = "Every seed used one model, so this holds for that checkpoint only."
+        return alone if self.one_model else ""
 
     def beats_controls(self, treatment: Arm, stratum: str, metric: str, margin: float) -> Claim:
         nulls, positives = self.nulls_of(treatment), self.with_role(Role.POSITIVE)
@@ -166,6 +174,7 @@ class Design:
             baselines=(self.reference.name,),
             margin=-margin,
             preflights=_act(treatment),
+            caveat=self._scope,
             **_contrast(treatment, stratum, metric),
         )
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,9 @@ def run_experiment(
         )
     with preserved():
         holders = _holders(model, config)
+        design = replace(
+            design, one_model=len(holders) > 1 and holders[0] is holders[1] is not None
+        )
         reader = _Reader(config, holders[0], callable(metric))
         sets = _sets(data, cluster, keep, reader, design, config)
         replicates = [
@@ -86,11 +89,6 @@ def run_experiment(
             )
             for stratum in among
         ]
-        if holders[1:] and holders[0] is holders[1] is not None:
-            alone = "Every seed used one model, so this holds for that checkpoint only."
-            claims = [
-                c.model_copy(update={"caveat": f"{c.caveat} {alone}".strip()}) for c in claims
-            ]
         plan = Plan(*STAGES)
         replayed = add_replicates(plan, replicates)
         manifest = _manifest(replicates[0], holders, metric, reader.notes, config)
@@ -311,5 +309,8 @@ def _manifest(
             ],
             "prompts": first.scoring.prompts(sets[ALL].test),
         },
-        notes=[*dict.fromkeys(notes), *(each.note(called[name]) for name, each in sets.items())],
+        notes=[
+            *dict.fromkeys(notes),
+            *(each.note(None if name == ALL else called[name]) for name, each in sets.items()),
+        ],
     )

@@ -41,7 +41,11 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     choices = _choices(config, matching(scored, {"split": "test"}))
     contrasts = judgement.contrasts
     tables = [
-        Table("arms", "Each arm on test.", levels[["stratum", "arm", "role", *_ESTIMATE, "about"]]),
+        Table(
+            "arms",
+            "Each arm on test. n counts the units that its method names.",
+            levels[["stratum", "arm", "role", *_ESTIMATE, "about"]],
+        ),
         Table(
             "contrasts",
             "Each treatment minus each of its controls, on test.",
@@ -53,8 +57,10 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         ),
         Table("splits", "The items in each split.", pd.DataFrame(details["splits"])),
     ]
+    treatments = arms.loc[arms["role"] == Role.TREATMENT, "arm"].tolist()
+    subject = "each treatment" if treatments[1:] else f"'{treatments[0]}'"
     return Page(
-        title=details["question"] or "Does each treatment beat its controls?",
+        title=details["question"] or f"Does {subject} beat its controls?",
         method=_method(manifest, judgement),
         claims=_MEANINGS,
         rerun=python_call(
@@ -99,8 +105,8 @@ def _figures(
     gaps = [
         Intervals(
             f"{arm}\n{stratum}" if titled else arm,
-            rows.assign(label=rows["control"]),
-            f"{metric}, minus the control's",
+            rows.assign(label="minus " + rows["control"]),
+            f"difference in {metric}",
             (margins[claim], "margin"),
         )
         for (claim, arm, stratum), rows in contrasts.groupby(
@@ -117,8 +123,9 @@ def _figures(
         ),
         *paged(
             "search",
-            "The search's first round on select, averaged over draws and over any name that has no "
-            "axis here. The choice was made on these items, which flatters it.",
+            "The search's first round on select, averaged over draws and over any searched value "
+            "that is not shown. The choice was made on these items, which flatters it."
+            + (" A setting that harms the kept items is passed over." if config["keep"] else ""),
             list(_search(config, searched[~searched["stratum"].isin(config["keep"])], choices)),
         ),
         *paged(
@@ -147,7 +154,8 @@ def _search(
             chosen = matching(choices, {"arm": arm["arm"]})
             marked: Any = (*chosen.iloc[0][names], "chosen") if len(chosen) == 1 else None
             cells = points[["estimate", "low", "high"]].assign(x=x, y=y)
-            yield Heat(arm["arm"], cells, (names[0], names[1], axis), marked, limits=_range(rows))
+            limits, titles = _range(rows), (names[0], names[1], axis)
+            yield Heat(arm["arm"], cells, titles, marked, limits=limits, written=bool(limits))
         elif isinstance(grid[names[0]][0], str):
             yield Intervals(arm["arm"], points.assign(label=points[names[0]]), axis)
         else:

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LINE_INCHES = 0.1
-_LABELS_AT = 1.22
+_GAP_POINTS = 22
 _LONGEST_LABEL = 28
+_LONGEST_LEVEL_TICK = 5
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,15 @@ class Pareto:
             axes.plot(x, y, MARKERS[role], mfc=face, mec=edge, mew=0.4, ms=4.5, label=label)
         for base in self.rows[self.rows["role"] == "baseline"].itertuples():
             margin: dict[str, Any] = {"color": "black", "ls": "--", "lw": 0.6, "zorder": 1}
-            axes.axhline(base.estimate_target, color=COLOURS["baseline"], lw=0.8, zorder=1)
+            axes.axhline(base.estimate_target, color=COLOURS["baseline"], lw=0.4, ls=":", zorder=1)
             axes.axhline(base.estimate_target + self.margins[0], label="margins", **margin)
             axes.axvline(base.estimate_control - self.margins[1], **margin)
         across, up = (wrapped(f"{stratum} {self.metric}".strip(), 28) for stratum in self.strata)
         axes.set(xlabel=across, ylabel=up)
         axes.set(xlim=self.limits or axes.get_xlim(), ylim=self.limits or axes.get_ylim())
         axes.locator_params(axis="x", nbins=3)
-        axes.tick_params(axis="x", labelrotation=0 if self.limits else 45)
+        longest = max(len(label.get_text()) for label in axes.get_xticklabels())
+        axes.tick_params(axis="x", labelrotation=45 if longest > _LONGEST_LEVEL_TICK else 0)
         self._name_points(axes)
 
     def _name_points(self, axes: "Axes") -> None:
@@ -66,12 +68,23 @@ class Pareto:
         points = axes.transLimits.transform(rows[["estimate_control", "estimate_target"]])
         heights = (np.arange(len(rows)) + 0.5) / len(rows)
         for row, (x, y), height in zip(rows.itertuples(), points, heights, strict=True):
-            style: dict[str, Any] = {"color": COLOURS[row.role], "transform": axes.transAxes}
-            leader = [x, 1.02, _LABELS_AT - 0.01], [y, y, height]
-            axes.plot(*leader, lw=0.3, alpha=0.5, zorder=1, clip_on=False, **style)
-            axes.text(_LABELS_AT, height, self._label(row), size=5.5, va="center", **style)
+            colour = COLOURS[row.role]
+            leader: dict[str, Any] = {"color": colour, "lw": 0.3, "alpha": 0.5}
+            axes.plot([x, 1], [y, y], zorder=1, transform=axes.transAxes, **leader)
+            # The gap is in points, since one that grew with the axes would defeat the layout.
+            axes.annotate(
+                self._label(row),
+                (1, y),
+                (_GAP_POINTS, height),
+                "axes fraction",
+                ("offset points", "axes fraction"),
+                leader | {"arrowstyle": "-", "relpos": (0, 0.5), "shrinkA": 0, "shrinkB": 0},
+                color=colour,
+                size=5.5,
+                va="center",
+            )
 
     def _label(self, row: Any) -> str:
         name = row.arm if len(row.arm) <= _LONGEST_LABEL else f"{row.arm[:14]}…{row.arm[-13:]}"
-        control, target = (round(each, 2) for each in (row.estimate_control, row.estimate_target))
-        return f"{name} ({control:g}, {target:g})" if self.limits else name
+        scores = f" ({row.estimate_control:.2f}, {row.estimate_target:.2f})"
+        return name + scores if self.limits else name

@@ -178,10 +178,10 @@ def _score(
     trials: list[Trial] = []
     for entry in arms:
         arm, setting = entry if isinstance(entry, tuple) else (entry, None)
-        own = {**needs, CHOSEN: needs[chosen_for(arm)]} if chosen_for(arm) in needs else needs
-        drawn = case.trials(arm, job, own)
-        if setting is None and CHOSEN in own:
-            trials += map(case.at, drawn, chosen_in(own[CHOSEN]))
+        used = {**needs, CHOSEN: needs[chosen_for(arm)]} if chosen_for(arm) in needs else needs
+        drawn = case.trials(arm, job, used)
+        if setting is None and CHOSEN in used:
+            trials += map(case.at, drawn, chosen_in(used[CHOSEN]))
         else:
             trials += [case.at(trial, setting or {}) for trial in drawn]
     if is_replay(job):

@@ -43,9 +43,10 @@ class Splits:
         )
         return Splits(self.fit[:0], select, test, self.unused + len(self.fit))
 
-    def note(self, name: str) -> str:
+    def note(self, name: str | None) -> str:
+        which = name or len(self.fit) + len(self.select) + len(self.test) + self.unused
         return (
-            f"Of the {name} items, {len(self.fit)} went to fit, {len(self.select)} to select and "
+            f"Of the {which} items, {len(self.fit)} went to fit, {len(self.select)} to select and "
             f"{len(self.test)} to test{f'; {self.unused} went unused' if self.unused else ''}."
         )
 

@@ -209,7 +209,8 @@ class Heat:
         if min(len(xs), 8) * max(len(str(x)) for x in xs) > _CHARACTERS_ACROSS:
             axes.tick_params(axis="x", labelrotation=90)
         across = _CHARACTERS_A_CELL * len(xs) + max(len(str(y)) for y in ys)
-        if self.written and across <= _CHARACTERS_A_PANEL and len(ys) <= _MOST_LINES:
+        written = self.written and across <= _CHARACTERS_A_PANEL and len(ys) <= _MOST_LINES
+        if written:
             for row in self.rows.itertuples():
                 ink = "white" if row.estimate < np.mean(cells.get_clim()) else "black"
                 text: dict[str, Any] = {"size": 5, "ha": "center", "va": "center", "color": ink}
@@ -217,7 +218,9 @@ class Heat:
         if self.marked and self.marked[0] in xs and self.marked[1] in ys:
             x, y, name = self.marked
             ring: dict[str, Any] = {"mfc": "none", "mec": COLOURS["treatment"], "mew": 1.4}
-            axes.plot(xs.index(x), ys.index(y), "o", ms=7, label=name, clip_on=False, **ring)
+            corner = 0.35 if written else 0
+            spot = xs.index(x) + corner, ys.index(y) + corner
+            axes.plot(*spot, "o", ms=4 if written else 7, label=name, clip_on=False, **ring)
         axes.set(xlabel=self.axes_names[0], ylabel=self.axes_names[1])
         axes.figure.colorbar(cells, ax=axes, label=self.axes_names[2])
 

@@ -72,9 +72,10 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         Table("contrasts", "Each claim's arm minus each of its controls.", contrasts),
         Table("splits", "The items in each split.", pd.DataFrame(details["splits"])),
     ]
+    names = config["donor"], config["recipient"]
+    between = "" if names[0] == names[1] else ", from {} to {}".format(*names)
     return Page(
-        title=f"Does a skill carry over in the activations, from {config['donor']} to "
-        f"{config['recipient']}?",
+        title=f"Does a skill carry over in the activations{between}?",
         method=_method(manifest, pairs=len(found["portability"]) > 0),
         claims=MEANINGS,
         rerun=_rerun(config),
