@@ -20,7 +20,7 @@ IN_SCOPE = [name for name, design in DESIGNS.items() if design.in_scope]
 
 
 def simulated(design, count, *, planted):
-    simulate, effect, _ = DESIGNS[design]
+    simulate, effect, *_ = DESIGNS[design]
     with mock.patch.object(textbook, "_RESAMPLES", 2):
         return simulate(np.random.default_rng(1), count, effect * planted)
 
@@ -55,9 +55,10 @@ def test_noise_is_rarely_supported_and_an_effect_is_found(design):
     """The bounds leave room for the Monte Carlo error of so few tables."""
     noise, planted = simulated(design, 100, planted=False), simulated(design, 50, planted=True)
     answers = noise.judged()
-    assert answers.supported.mean() <= 0.1 and answers.covered.mean() >= 0.87
+    assert answers.supported.mean() <= 0.1
+    assert answers.covered.mean() >= 0.87 or not DESIGNS[design].covers
     # So few units get a wider interval than the textbook's, which supports too much there.
-    few = design.startswith(("2 seeds x", "3 seeds x", "3 x", "6 unequal"))
+    few = design.startswith(("2 seeds x", "3 seeds x", "3 x", "6 unequal", "templates", "clusters"))
     least = 0.2 if few else max(planted.textbook.mean() - 0.16, 0.4)
     assert planted.judged().supported.mean() >= least
 

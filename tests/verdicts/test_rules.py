@@ -6,6 +6,7 @@ from scipy.stats import binom, ttest_1samp
 from tables import arm, rate, table
 
 import nnassay
+from nnassay.stats._estimate import Estimate, Student
 from nnassay.verdicts import Claim, judge
 
 BASE = arm("base", "baseline", rate(0, 100))
@@ -148,6 +149,30 @@ def judged(rows, *claims):
 )
 def test_the_other_kinds_of_claim(claim, verdict):
     assert judged(ours(60), claim)[0].verdict == verdict
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered:RuntimeWarning")
+@pytest.mark.parametrize("size", [1e200, 1.7e308])
+@pytest.mark.parametrize(
+    ("direction", "baselines"), [("above", ()), ("below", ("base",)), ("within", ("low", "base"))]
+)
+def test_values_that_overflow_settle_nothing(size, direction, baselines):
+    values = {"ours": [size, size / 2, -size], "base": [-size, 0, size], "low": [0, 1, 2]}
+    arms = (arm(name, "baseline", own, ("seed",), draw=None) for name, own in values.items())
+    kind = "contrast" if baselines else "threshold"
+    own = {"kind": kind, "direction": direction, "baselines": baselines, "units": ("seed",)}
+    claim = Claim(name="c", arm="ours", metric="m", margin=1, **own)
+    judgement = judge([claim], table(*arms).assign(metric="m"))
+    assert judgement.findings[0].verdict == "inconclusive"
+    assert all(each.p == each.p_holm == 1 for each in judgement.comparisons)
+
+
+@pytest.mark.parametrize(
+    ("value", "variance", "df"), [(np.nan, 1, 4), (9, np.nan, 4), (9, 1, np.nan)]
+)
+def test_a_p_value_is_never_nan(value, variance, df):
+    found = Estimate(value, 5, "seed", "t interval", lambda _: variance, Student(df))
+    assert found.p_above(0) == found.p_below(0) == 1
 
 
 def test_the_log_scale_gives_the_geometric_mean_and_its_t_interval():

@@ -19,6 +19,12 @@ Rows = Annotated[
 Claim = Annotated[str, Option(metavar="NAME", help="better, no-worse or equivalent.")]
 Margin = Annotated[float, Option(metavar="X", help="The smallest difference that matters.")]
 LowerIsBetter = Annotated[bool, Option("--lower-is-better", help="For losses and error rates.")]
+Lower = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Likewise, for one metric. Repeatable.")
+]
+Higher = Annotated[
+    list[str] | None, Option(metavar="NAME", help="A metric for which higher is better.")
+]
 Baseline = Annotated[
     list[str] | None, Option(metavar="NAME", help="The baseline's arm or column. Repeatable.")
 ]
@@ -52,6 +58,12 @@ Missing = Annotated[
     str | None,
     Option(metavar="worst|drop", help="Fill in missing values against the claim, or drop them."),
 ]
+Uneven = Annotated[
+    bool, Option("--uneven", help="The numbers of seeds, repeats or steps differ by design.")
+]
+Nested = Annotated[
+    bool, Option("--nested", help="Items are numbered afresh in each cluster and stratum.")
+]
 Overall = Annotated[bool, Option("--overall", help="Add a finding for the mean over strata.")]
 Weights = Annotated[str, Option(metavar="equal|size", help="The strata's weights in that mean.")]
 Generalize = Annotated[
@@ -66,6 +78,8 @@ def compare(
     claim: Claim = "better",
     margin: Margin = 0.0,
     lower_is_better: LowerIsBetter = False,
+    lower: Lower = None,
+    higher: Higher = None,
     baseline: Baseline = None,
     treatment: Treatment = None,
     null: Null = None,
@@ -79,6 +93,8 @@ def compare(
     ignore: Ignore = None,
     metric: Metric = None,
     missing: Missing = None,
+    uneven: Uneven = False,
+    nested: Nested = False,
     overall: Overall = False,
     weights: Weights = "equal",
     generalize: Generalize = False,

@@ -6,14 +6,17 @@ import math
 import re
 import shlex
 import sys
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from pydantic_core import from_json
 
 from nnassay._errors import InputError, first_line
 from nnassay.data._files import read_text
@@ -31,13 +34,15 @@ _NO_METRICS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps"
 # The harness logs a number for each item here too, but the metric is not their mean.
 _NO_MEANS = {"perplexity"}
 
+Record = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Log:
     """One model's scores on one task.
 
     Attributes:
-        rows: `metric`, `item`, `repeat` and `value`, which is NaN for an item that failed;
+        rows: `metric`, `item`, `repeat` and `value`, which is NaN or None if the item failed;
             `question`, a digest of what was asked; and each field that was asked for.
         lower_is_better: The metrics that the log marks so.
         left_out: The metrics that are no mean of a number for each item.
@@ -48,7 +53,7 @@ class Log:
     tool: str
     model: str
     task: str
-    rows: pd.DataFrame
+    rows: list[Record]
     lower_is_better: frozenset[str] = frozenset()
     left_out: frozenset[str] = frozenset()
     cut_off: str | None = None
@@ -67,8 +72,11 @@ def read_logs(path: Path, fields: Mapping[str, str]) -> list[Log]:
     results = [each for each in files if kinds[each] == "results"]
     samples = [each for each in files if kinds[each] == "samples"]
     samples += [each for run in results for each in _samples_of(run)]
-    read = cache(_read_results)
-    logs = [_harness_log(each, fields, read(_results_of(each))) for each in dict.fromkeys(samples)]
+    read = cache(_results_beside)
+    logs = [
+        _harness_log(each, fields, read(each.parent, _date_of(each)))
+        for each in dict.fromkeys(samples)
+    ]
     return logs + [_inspect_log(each, fields) for each in files if kinds[each] == "inspect"]
 
 
@@ -114,14 +122,16 @@ def _samples_of(results: Path) -> list[Path]:
     return sorted(found.values())
 
 
-def _results_of(samples: Path) -> Path | None:
-    named = _SAMPLES.fullmatch(samples.name)
-    return next(samples.parent.glob(f"*_{named['date']}.json"), None) if named else None
+def _date_of(samples: Path) -> str | None:
+    return named["date"] if (named := _SAMPLES.fullmatch(samples.name)) else None
 
 
-def _read_results(path: Path | None) -> dict[str, Any]:
-    if path is None:
-        return {}
+def _results_beside(folder: Path, date: str | None) -> dict[str, Any]:
+    path = next(folder.glob(f"*_{date}.json"), None) if date else None
+    return _read_results(path) if path else {}
+
+
+def _read_results(path: Path) -> dict[str, Any]:
     try:
         held = json.loads(read_text(path))
     except json.JSONDecodeError:
@@ -134,7 +144,7 @@ def _read_results(path: Path | None) -> dict[str, Any]:
 def _harness_log(path: Path, fields: Mapping[str, str], results: Mapping[str, Any]) -> Log:
     named = _SAMPLES.fullmatch(path.name)
     task = named["task"] if named else "all"
-    rows, lines, cut_off = _harness_rows(path, fields)
+    records, lines, cut_off = _harness_records(path, fields)
     reported = results.get("results", {}).get(task, {})
     filters = {name.partition(",")[2] for name in reported if "," in name}
     items = reported.get("sample_len") or results.get("n-samples", {}).get(task, {}).get(
@@ -146,31 +156,31 @@ def _harness_log(path: Path, fields: Mapping[str, str], results: Mapping[str, An
     ways = {entry["metric"]: entry.get("aggregation") or "mean" for entry in entries}
     better = results.get("higher_is_better", {}).get(task, {})
     left_out, lower, notes = set(), set(), []
-    for metric, values in rows.groupby("metric")["value"]:
-        name, _, own = str(metric).partition(",")
+    for metric, values in _by_metric(records).items():
+        name, _, own = metric.partition(",")
         theirs = reported.get(f"{name},{own or 'none'}")
-        kinds = set(map(type, values.tolist()))
+        kinds = set(map(type, values))
         if str in kinds and kinds & {int, float}:
             text = next(each for each in values if isinstance(each, str))
             raise InputError(f"{path} has {text[:40]!r} among the numbers of '{name}'. Correct it.")
         if not _are_numbers(values) or name in _NO_MEANS:
-            left_out.add(str(metric))
-        elif not cut_off and (note := _disagreement(path, metric, values.astype(float), theirs)):
+            left_out.add(metric)
+        elif not cut_off and (note := _disagreement(path, metric, values, theirs)):
             if ways.get(name, "mean") in ("mean", "nanmean"):
                 notes.append(note)
             else:
-                left_out.add(str(metric))
+                left_out.add(metric)
         if better.get(name) is False:
-            lower.add(str(metric))
+            lower.add(metric)
     if not results:
         notes.append(f"{path} has no results file beside it, by which to check that it is whole.")
-    rows = rows[~rows["metric"].isin(left_out)].astype({"value": float})
+    rows = [each for each in records if each["metric"] not in left_out]
     model = results.get("model_name") or path.parent.name
     tool = "lm-evaluation-harness"
     return Log(path, tool, model, task, rows, frozenset(lower), frozenset(left_out), cut_off, notes)
 
 
-def _harness_rows(path: Path, fields: Mapping[str, str]) -> tuple[pd.DataFrame, int, str | None]:
+def _harness_records(path: Path, fields: Mapping[str, str]) -> tuple[list[Record], int, str | None]:
     """The rows, how many lines gave them, and whether the last line is cut off."""
     records, cut_off = [], None
     seen: set[tuple[str, object]] = set()
@@ -192,9 +202,10 @@ def _harness_rows(path: Path, fields: Mapping[str, str]) -> tuple[pd.DataFrame, 
         # A task may hold one document twice, and the harness counts it twice.
         copies[own, item] += 1
         item += f" ({copies[own, item]})" if copies[own, item] > 1 else ""
-        doc = sample["doc"] if isinstance(sample.get("doc"), dict) else {}
         labels = {"item": item, "repeat": None, "question": sample.get("prompt_hash")}
-        labels |= _fields(fields, doc | {"doc_id": sample["doc_id"]}, path)
+        if fields:
+            doc = sample["doc"] if isinstance(sample.get("doc"), dict) else {}
+            labels |= _fields(fields, doc | {"doc_id": sample["doc_id"]}, path)
         others = (name for name in sample if name not in _NO_METRICS and "_hash" not in name)
         for name in sample.get("metrics") or others:
             metric = name if own == "none" else f"{name},{own}"
@@ -203,7 +214,7 @@ def _harness_rows(path: Path, fields: Mapping[str, str]) -> tuple[pd.DataFrame, 
             raise InputError(f"{path} has more than {MAX_ROWS:,} scores, the limit. Split it.")
     if not records:
         raise InputError(f"{path} is empty or cut off: it has no scores. Run lm_eval again.")
-    return pd.DataFrame(records), len(seen), cut_off
+    return records, len(seen), cut_off
 
 
 def _json_lines(path: Path) -> Iterator[tuple[int, object]]:
@@ -211,15 +222,22 @@ def _json_lines(path: Path) -> Iterator[tuple[int, object]]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):
-                try:
-                    if line.strip():
-                        yield number, json.loads(line)
-                except json.JSONDecodeError:
-                    yield number, None
+                if not line.isspace():
+                    yield number, _parsed(line)
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"{path} is unreadable, cut off or not UTF-8: {first_line(error)}. Copy it again."
         ) from None
+
+
+def _parsed(line: str) -> object:
+    try:
+        return from_json(line, cache_strings="keys")
+    except ValueError:
+        # Python's slower parser also takes half of a character, which a model may well write.
+        with suppress(ValueError, RecursionError):
+            return json.loads(line)
+    return None
 
 
 def _inspect_log(path: Path, fields: Mapping[str, str]) -> Log:
@@ -255,17 +273,15 @@ def _inspect_log(path: Path, fields: Mapping[str, str]) -> Log:
         labels = {"item": str(sample.id), "repeat": sample.epoch, "question": _digest(asked)}
         labels |= _fields(fields, sample.metadata | {"id": sample.id}, path)
         records += [labels | {"metric": name, "value": own.get(name, math.nan)} for name in names]
-    rows = pd.DataFrame(records)
-    left_out = frozenset(
-        str(m) for m, own in rows.groupby("metric")["value"] if not _are_numbers(own)
-    )
-    rows = rows[~rows["metric"].isin(left_out)].astype({"value": float})
+    left_out = frozenset(m for m, own in _by_metric(records).items() if not _are_numbers(own))
+    rows = [each for each in records if each["metric"] not in left_out]
+    table = pd.DataFrame(rows, columns=["metric", "item", "value"]).astype({"value": float})
     notes = []
     for score in scored:
         metric = score.scorer if score.name == score.scorer else f"{score.scorer}/{score.name}"
-        means = rows[rows["metric"] == metric].groupby("item")["value"].mean().dropna()
+        means = table[table["metric"] == metric].groupby("item")["value"].mean().dropna().tolist()
         theirs = score.metrics.get("accuracy") or score.metrics.get("mean")
-        if theirs and len(means) and (note := _disagreement(path, metric, means, theirs.value)):
+        if theirs and means and (note := _disagreement(path, metric, means, theirs.value)):
             notes.append(note)
     cut_off = None if head.status == "success" else f"its status is '{head.status}'"
     model, task = head.eval.model, head.eval.task
@@ -301,16 +317,26 @@ def _fields(fields: Mapping[str, str], held: Mapping[str, Any], path: Path) -> d
     return {column: None if held[n] is None else str(held[n]) for column, n in fields.items()}
 
 
-def _are_numbers(values: pd.Series) -> bool:
-    return all(isinstance(each, int | float | None) for each in values.tolist())
+def _by_metric(records: Sequence[Record]) -> dict[str, list[Any]]:
+    values = defaultdict(list)
+    for record in records:
+        values[record["metric"]].append(record["value"])
+    return values
 
 
-def _disagreement(path: Path, metric: object, values: pd.Series, reported: object) -> str | None:
-    if not isinstance(reported, int | float) or math.isclose(values.mean(), reported, abs_tol=1e-6):
+def _are_numbers(values: Sequence[object]) -> bool:
+    return all(issubclass(kind, int | float | None) for kind in set(map(type, values)))
+
+
+def _disagreement(path: Path, metric: str, values: Sequence[Any], reported: object) -> str | None:
+    numbers = np.array(values, dtype=float)
+    if not isinstance(reported, int | float) or np.isnan(numbers).all():
+        return None
+    if math.isclose(mean := np.nanmean(numbers), reported, abs_tol=1e-6):
         return None
     return (
         f"{path} reports {reported:.6g} for '{metric}', and the mean of its items, which is what "
-        f"was judged, is {values.mean():.6g}."
+        f"was judged, is {mean:.6g}."
     )
 
 

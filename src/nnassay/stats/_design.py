@@ -1,7 +1,7 @@
 """Reads the design off the rows: which units are shared, nested or crossed."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -17,8 +17,11 @@ Floats = NDArray[np.float64]
 DRAW = "draw"
 """Draws belong to one arm: the fifth draw of one null is not paired with another's fifth."""
 
+SEED = "seed"
 ITEM = "item"
 ROW = "row"
+CLUSTER = "cluster"
+"""As a unit, it is crossed with the items, if there are any."""
 
 
 class UnpairedError(ValueError):
@@ -43,6 +46,7 @@ class Sample:
         shares_clusters: Whether other strata have its clusters too. Even a cluster of one item
             then counts as a cluster.
         continuous: Whether the values are no rate, even if all happen to be 0 or 1.
+        steps: Each value's step, where the repeats are the steps of a run.
     """
 
     values: Floats
@@ -52,6 +56,7 @@ class Sample:
     first_edition: bool = False
     shares_clusters: bool = False
     continuous: bool = False
+    steps: Floats | None = None
 
     @cached_property
     def is_rate(self) -> bool:
@@ -78,10 +83,48 @@ class Sample:
         """The codes of the labels that the unit's `means` stand at, in rising order."""
         return np.arange(len(self.values)) if unit == ROW else self._codes[unit][1]
 
-    def rows(self, kept: NDArray[np.bool_]) -> "Sample":
+    def shares(self, unit: str) -> Floats | None:
+        """Each label's part in `mean`, where clusters cross items unevenly. Otherwise None."""
+        if not {CLUSTER, ITEM} <= self.means.keys():
+            return None
+        outer = self._codes[next(iter(self.means))][0]
+        weights = np.ones(len(outer)) if self._weights is None else self._weights
+        shares = np.bincount(self._codes[unit][0], weights / np.bincount(outer, weights)[outer])
+        return shares / shares.sum() if np.ptp(shares) > 1e-9 * shares.max() else None
+
+    def cell(self, units: Iterable[str]) -> NDArray[np.intp]:
+        """For each value, one code for its combination of these units' labels."""
+        cells = np.zeros(len(self.values), dtype=np.intp)
+        for codes, labels in (self._codes[unit] for unit in units):
+            cells = cells * len(labels) + codes
+        return cells
+
+    def spans(self) -> tuple[Floats, Floats]:
+        """Each run's first and last step, in the order of the runs' cells."""
+        assert self.steps is not None
+        runs = self.cell(self.units)
+        order = np.argsort(runs)
+        steps, starts = self.steps[order], np.unique(runs[order], return_index=True)[1]
+        return np.minimum.reduceat(steps, starts), np.maximum.reduceat(steps, starts)
+
+    def with_blanks(
+        self, like: NDArray[np.intp], labels: Mapping[str, NDArray[np.intp]] | None = None
+    ) -> "Sample":
+        """With a NaN for each of these rows, under that row's labels or those that are given."""
+        if not len(like):
+            return self
+        count = len(self.values)
+        grown = self.rows(np.append(np.arange(count), like))
+        grown.values[count:] = np.nan
+        for unit, codes in (labels or {}).items():
+            grown.units[unit].codes[count:] = codes
+        return grown
+
+    def rows(self, kept: NDArray[np.bool_] | NDArray[np.intp]) -> "Sample":
         units = {unit: Labels(codes[kept], names) for unit, (codes, names) in self.units.items()}
         clusters = None if self.clusters is None else self.clusters[kept]
-        return replace(self, values=self.values[kept], units=units, clusters=clusters)
+        steps = None if self.steps is None else self.steps[kept]
+        return replace(self, values=self.values[kept], units=units, clusters=clusters, steps=steps)
 
     def groups(self, unit: str) -> NDArray[np.intp] | None:
         """For each of the unit's labels, a code for its cluster. None if all stand alone."""
@@ -100,8 +143,7 @@ class Sample:
 
     def cells(self, units: list[str]) -> NDArray[np.intp]:
         """The distinct combinations of these units' labels, as positions among sorted labels."""
-        codes = [self._codes[unit][0] for unit in units]
-        cells = np.sort(np.ravel_multi_index(codes, [len(self.means[unit]) for unit in units]))
+        cells = np.sort(self.cell(units))
         return cells[np.append(True, cells[1:] != cells[:-1])]
 
     def grid(self, units: list[str]) -> Floats | None:
@@ -135,9 +177,9 @@ class Sample:
     def _weights(self) -> Floats | None:
         if not self.repeats or not self.units:
             return None
-        codes, labels = zip(*self._codes.values(), strict=True)
-        cells = np.ravel_multi_index(codes, [len(each) for each in labels])
-        _, places, counts = np.unique(cells, return_inverse=True, return_counts=True)
+        _, places, counts = np.unique(
+            self.cell(self.units), return_inverse=True, return_counts=True
+        )
         return np.asarray(1 / counts[places])
 
     @cached_property
@@ -156,6 +198,7 @@ class NoiseSource:
         side: Which arm the values are of, or None if they are differences of paired arms.
         borrowed: The values are the other arm's, standing in for an arm that has one label only.
         groups: The code of each value's cluster, where values come in clusters.
+        shares: Each value's part in the mean, where those differ.
     """
 
     unit: str
@@ -164,6 +207,7 @@ class NoiseSource:
     side: int | None = None
     borrowed: bool = False
     groups: NDArray[np.intp] | None = None
+    shares: Floats | None = None
 
     @property
     def paired(self) -> bool:
@@ -172,7 +216,7 @@ class NoiseSource:
     @property
     def name(self) -> str:
         """What is replicated: the unit, or its clusters."""
-        return self.unit if self.groups is None else "cluster"
+        return self.unit if self.groups is None else CLUSTER
 
     @property
     def n(self) -> int:
@@ -185,9 +229,9 @@ class NoiseSource:
     @cached_property
     def df(self) -> float:
         """With clusters, Bell and McCaffrey's (2002), which for a mean need only their sizes."""
-        if self.groups is None:
+        shares = self.shares if self.groups is None else self._clusters[2]
+        if shares is None:
             return self.n - 1
-        shares = self._clusters[2]
         scaled = shares**2 / (1 - shares)
         # Rounded, so that 4 equal clusters have 3 degrees of freedom and not a hair fewer.
         return round(float(1 / (shares @ shares + scaled.sum() ** 2 - scaled @ scaled)), 10)
@@ -197,7 +241,7 @@ class NoiseSource:
         """The variance that it adds to the mean. Rounding error is not spread."""
         if np.ptp(self.values) <= 1e-12 * np.abs(self.values).max():
             return 0.0
-        if self.groups is None:
+        if self.groups is None and self.shares is None:
             return float(self.values.var(ddof=1)) / (1 if self.borrowed else len(self.values))
         variance = float((self.influence[1] ** 2).sum())
         return variance if variance > 1e-24 * float(self.values.var()) else 0.0
@@ -217,7 +261,10 @@ class NoiseSource:
     def influence(self) -> tuple[NDArray[np.intp], Floats]:
         """The labels or clusters, and how far each moves the mean. Squares sum to `variance`."""
         count = len(self.values)
-        residuals = (self.values - self.values.mean()) * math.sqrt(count if self.borrowed else 1)
+        centre = np.average(self.values, weights=self.shares)
+        residuals = (self.values - centre) * math.sqrt(count if self.borrowed else 1)
+        if self.shares is not None:
+            return self.labels, residuals * self.shares / np.sqrt(1 - self.shares)
         if self.groups is None:
             return self.labels, residuals / math.sqrt(count * max(count - 1, 1))
         return self._clusters[0], self.cr2(residuals)[0]
@@ -258,14 +305,21 @@ def sources(first: Sample, second: Sample | None = None) -> list[NoiseSource]:
     fullest = sorted(arms, key=lambda arm: -len(arm.means.keys() - {DRAW}))
     for unit in dict.fromkeys(unit for arm in fullest for unit in arm.means):
         own = [
-            NoiseSource(unit, arm.means[unit], arm.labels(unit), side, groups=arm.groups(unit))
+            NoiseSource(
+                unit,
+                arm.means[unit],
+                arm.labels(unit),
+                side,
+                groups=arm.groups(unit),
+                shares=arm.shares(unit),
+            )
             for side, arm in enumerate(arms)
             if unit in arm.means
         ]
         if len(own) == 2 and unit not in (DRAW, ROW) and _are_shared(unit, *arms):
             gains = own[0].values - own[1].values
             found.append(
-                NoiseSource(unit, gains, own[0].labels, groups=_common_clusters(own, first))
+                replace(own[0], values=gains, side=None, groups=_common_clusters(own, first))
             )
         else:
             found += own

@@ -125,7 +125,10 @@ class Estimate:
 
     def _p(self, bar: float, side: int) -> float:
         if self.variance_at is not None:
-            return self.student.tail(side * self._t(bar))
+            t = side * self._t(bar)
+            p = self.student.tail(t) if t == t else math.nan
+            # A NaN would slip through `max` and `>`.
+            return p if p == p else 1.0
         return 0.5**self.n if self.unanimous and side * (self.value - bar) > 0 else 1.0
 
     def _t(self, truth: float) -> float:

@@ -5,6 +5,7 @@ Welch's t interval, and the crossed one. For rates, the variance moves with the 
 which gives the score intervals and keeps an interval from closing up at 0 or 1, or passing them.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -45,7 +46,11 @@ def difference(first: Sample, second: Sample) -> Estimate:
 
 
 def stratified(
-    pairs: Sequence[tuple[Sample, Sample]], weights: Sequence[float], *, random: bool
+    pairs: Sequence[tuple[Sample, Sample]],
+    weights: Sequence[float],
+    *,
+    random: bool,
+    same_items: bool = False,
 ) -> Estimate:
     """The weighted mean of each stratum's difference.
 
@@ -54,6 +59,7 @@ def stratified(
 
     Args:
         random: Whether the strata are a sample of their kind, so that their spread is noise too.
+        same_items: Whether items of one name, or unnamed rows in one place, are shared too.
     """
     if _share_clusters([first for first, _ in pairs]):
         shared = partial(replace, shares_clusters=True)
@@ -71,7 +77,8 @@ def stratified(
         if not random and all(arm.is_rate for arm in arms) and (score := _score(gap, arms, found)):
             scores.append((weight, score))
     # The strata's spread already holds the noise that each has to itself.
-    terms = [_pooled(own) for own in parts.values() if not random or _recurs(own)]
+    shares = [(own, _recurs(own, same_items=same_items)) for own in parts.values()]
+    terms = [_pooled(own, recurs=recurs) for own, recurs in shares if not random or recurs]
     if random:
         terms.insert(0, NoiseSource("stratum", gaps, np.arange(count)).term)
 
@@ -180,6 +187,8 @@ def _student(value: float, arms: Sequence[Sample], noise: list[NoiseSource]) -> 
 def _of_terms(value: float, terms: list[VarianceTerm], spread: Spread, method: str) -> Estimate:
     largest = max((term for term in terms if term.n), key=lambda term: term.variance)
     n, unit = int(largest.n), largest.units[0]
+    if not math.isfinite(value + spread.variance):
+        return Estimate(value, n, unit, "no interval, as the values are too large to square")
     return Estimate(
         value, n, unit, method, lambda _: spread.variance, spread.student, terms=tuple(terms)
     )
@@ -267,20 +276,22 @@ def _share_clusters(strata: Sequence[Sample]) -> bool:
     return bool(own) and len(np.unique(np.concatenate(own))) < sum(map(len, own))
 
 
-def _recurs(parts: list[tuple[float, NoiseSource]]) -> bool:
+def _recurs(parts: list[tuple[float, NoiseSource]], *, same_items: bool) -> bool:
     """Whether strata share any label of this unit."""
     labels = np.concatenate([source.influence[0] for _, source in parts])
-    return parts[0][1].name not in (ITEM, ROW) and len(np.unique(labels)) < len(labels)
+    return (same_items or parts[0][1].name not in (ITEM, ROW)) and len(np.unique(labels)) < len(
+        labels
+    )
 
 
-def _pooled(parts: list[tuple[float, NoiseSource]]) -> VarianceTerm:
+def _pooled(parts: list[tuple[float, NoiseSource]], *, recurs: bool) -> VarianceTerm:
     """One unit's noise in a weighted mean over strata."""
     name = parts[0][1].name
     variances = [weight**2 * source.variance for weight, source in parts]
     total, n = sum(variances), sum(source.n for _, source in parts)
-    inverse = sum(v * v / source.df for v, (_, source) in zip(variances, parts, strict=True))
-    df = total**2 / inverse if inverse else n - 1
-    if not _recurs(parts):
+    own = zip(variances, parts, strict=True)
+    df = 1 / sum((v / total) ** 2 / source.df for v, (_, source) in own) if total else n - 1
+    if not recurs:
         return VarianceTerm((name,), total, df, n)
     labels = np.concatenate([source.influence[0] for _, source in parts])
     moves = np.concatenate([weight * source.influence[1] for weight, source in parts])

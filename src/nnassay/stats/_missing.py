@@ -7,13 +7,15 @@ from numpy.typing import NDArray
 
 from nnassay.stats._design import DRAW, ITEM, Labels, Sample
 
+Pair = tuple[Sample, Sample]
 
-def with_gaps(first: Sample, second: Sample) -> tuple[Sample, Sample]:
+
+def with_gaps(first: Sample, second: Sample) -> Pair:
     """Both arms, each with NaN wherever only the other has a seed or an item."""
-    shared = _shared(first, second)
+    shared = shared_units(first, second)
     if not shared:
         return first, second
-    ours, theirs = _cells(first, second, shared)
+    ours, theirs = shared_cells(first, second, shared)
     return (
         _extended(first, second, shared, theirs, ours),
         _extended(second, first, shared, ours, theirs),
@@ -25,28 +27,36 @@ def filled(sample: Sample, value: float) -> Sample:
     return replace(sample, values=np.where(np.isfinite(sample.values), sample.values, value))
 
 
-def complete_cases(first: Sample, second: Sample) -> tuple[Sample, Sample]:
-    """Both arms without their gaps, and without the rows whose partner is a gap."""
+def complete_cases(first: Sample, second: Sample) -> Pair:
+    """Both arms without their gaps, and without the rows whose partner is a gap.
+
+    Scores move as a run goes on, so only the steps that all runs span are kept.
+    """
     known = [np.isfinite(arm.values) for arm in (first, second)]
-    if shared := _shared(first, second):
-        cells = _cells(first, second, shared)
+    if first.steps is not None and second.steps is not None and all(map(np.any, known)):
+        starts, ends = np.hstack([first.rows(known[0]).spans(), second.rows(known[1]).spans()])
+        for own, steps in zip(known, (first.steps, second.steps), strict=True):
+            own &= (starts.max() <= steps) & (steps <= ends.min())
+    if shared := shared_units(first, second):
+        cells = shared_cells(first, second, shared)
         both = np.intersect1d(cells[0][known[0]], cells[1][known[1]])
         known = [own & np.isin(cell, both) for own, cell in zip(known, cells, strict=True)]
     return first.rows(known[0]), second.rows(known[1])
 
 
-def _shared(first: Sample, second: Sample) -> list[str]:
+def shared_units(first: Sample, second: Sample) -> list[str]:
     """The units on which the arms pair up."""
     both = (unit for unit in first.units if unit in second.units and unit != DRAW)
     return [u for u in both if np.isin(first.units[u].codes, second.units[u].codes).any()]
 
 
-def _cells(
+def shared_cells(
     first: Sample, second: Sample, units: list[str]
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """For each row of each arm, one code for its combination of these units' labels."""
-    codes = [np.append(first.units[unit].codes, second.units[unit].codes) for unit in units]
-    cells = np.ravel_multi_index(codes, [each.max() + 1 for each in codes])
+    cells = np.zeros(len(first.values) + len(second.values), dtype=np.intp)
+    for codes in (np.append(first.units[unit].codes, second.units[unit].codes) for unit in units):
+        cells = cells * (codes.max() + 1) + codes
     return cells[: len(first.values)], cells[len(first.values) :]
 
 
@@ -70,4 +80,4 @@ def _extended(
         more = other.clusters[theirs] if ITEM in shared else clusters[ours]
         clusters = np.append(clusters, more)
     values = np.append(arm.values, np.full(len(ours), np.nan))
-    return replace(arm, values=values, units=units, clusters=clusters)
+    return replace(arm, values=values, units=units, clusters=clusters, steps=None)

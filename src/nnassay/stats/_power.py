@@ -14,6 +14,7 @@ from functools import cached_property
 import numpy as np
 from scipy import optimize, special
 
+from nnassay.stats._design import Floats
 from nnassay.stats._estimate import TAIL, Estimate, VarianceTerm
 from nnassay.stats._variance import combined, paired_spread
 
@@ -65,7 +66,7 @@ class PowerAnalysis:
         distance = min(abs(self.truth - bar) for bar in self.bars)
         reach = float(special.ndtri(POWER) - special.ndtri(self.tail))
         spread = reach**2 * self.pilot.variance(self.pilot.value) * self.sizes[unit]
-        low = int(min(spread / max(distance**2, 1e-300), _MOST))
+        low = int(min(spread / max(distance * distance, 1e-300), _MOST))
         high, step = low + 2, 2
         while not suffices(high):
             if high >= _MOST:
@@ -115,17 +116,16 @@ class PowerAnalysis:
         lead = abs(self.truth - bar) / math.sqrt(true)
         reach = tested.student.critical(self.tail) * math.sqrt(tested.variance / true)
         df = min(tested.student.df, 1e6)
-        if not self.cautious:
-            return _beyond(reach, df, lead)
+        leads = lead * self._spreads
+        # The upper tail of the noncentral t. SciPy gives NaN far out in it.
+        missed = special.nctdtr(df, leads, reach)
+        return float(np.where(np.isnan(missed), special.ndtr(leads - reach), 1 - missed).mean())
+
+    @cached_property
+    def _spreads(self) -> Floats:
+        """The pilot's spread over each true one that the power is averaged over."""
         known = min(self.pilot.student.df, 1e6)
-        leads = lead * np.sqrt(special.chdtri(known, _QUANTILES) / known)
-        return sum(_beyond(reach, df, each) for each in leads) / len(leads)
-
-
-def _beyond(critical: float, df: float, noncentrality: float) -> float:
-    """The upper tail of the noncentral t. SciPy gives NaN far out in it."""
-    missed = float(special.nctdtr(df, noncentrality, critical))
-    return 1 - missed if missed == missed else float(special.ndtr(noncentrality - critical))
+        return np.sqrt(special.chdtri(known, _QUANTILES) / known) if self.cautious else np.ones(1)
 
 
 def _resized(terms: list[VarianceTerm], unit: str, had: int, n: float) -> list[VarianceTerm]:

@@ -31,6 +31,8 @@ class Overall(BaseModel):
     Attributes:
         weights: Whether the strata weigh the same, or by their numbers of items.
         generalize: Whether the claim is about strata like these, and not only about these.
+        may_share_items: Whether items of one name in two strata may be one item. The interval
+            takes them for two, and the verdict must hold either way.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -38,6 +40,7 @@ class Overall(BaseModel):
     strata: tuple[str, ...]
     weights: Literal["equal", "size"] = "equal"
     generalize: bool = False
+    may_share_items: bool = False
 
 
 class Claim(BaseModel):
@@ -75,6 +78,10 @@ class Claim(BaseModel):
         missing: What a contrast does with a value that is not finite, or has no partner. `worst`
             fills it in against the claim, and `drop` leaves it out with its partners. By default
             the first makes the claim invalid, and the second is refused.
+        may_lack_rows: Whether uneven counts of seeds, items or repeats are a sign of absent rows.
+            Those are missing too. Unless `missing` says what to do, the interval is that of the
+            rows that are there, and the verdict must allow for the others.
+        steps: Whether the repeats are numbered steps of a run, so that all should span the same.
         overall: Makes a contrast the mean over these strata. `scope` then names no stratum.
         detailed: Whether a contrast's reason gives its p-value, the items won and lost, and
             whether its support survives correction across strata.
@@ -109,6 +116,8 @@ class Claim(BaseModel):
     leak_warning: bool = True
     caveat: str = ""
     missing: Literal["worst", "drop"] | None = None
+    may_lack_rows: bool = False
+    steps: bool = False
     overall: Overall | None = None
     detailed: bool = False
     rules: Literal[1, 2] = 2

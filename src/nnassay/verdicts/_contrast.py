@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,18 @@ from nnassay.verdicts._claim import Claim, Finding, Verdict, with_interval
 from nnassay.verdicts._wording import finding_for, limits_of, next_run, p_for
 
 _OUTRANK = 0.95
+_OF_ITEMS = (stats.ITEM, stats.CLUSTER)
 
-Pair = tuple[stats.Sample, stats.Sample]
+
+class _Doubt(NamedTuple):
+    """Another way to read the rows, and the p-values for and against the claim that it gives.
+
+    Attributes:
+        why: For either p-value, what to say if it overturns the verdict.
+    """
+
+    tests: tuple[float, float]
+    why: tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Contrast:
 
     claim: Claim
     strata: Sequence[Mapping[str, stats.Sample]]
+    _found: dict[tuple[str, str], list[stats.Completed]] = field(default_factory=dict, init=False)
 
     @cached_property
     def differences(self) -> dict[str, stats.Estimate]:
@@ -34,21 +46,17 @@ class Contrast:
     @cached_property
     def tests(self) -> dict[str, tuple[float, float]]:
         """Against each control, the p-values for the claim and against it."""
-        claim, margin = self.claim, self.claim.margin
-        if claim.direction != "within":
-            return {c: p_for(claim, d, self._sign * margin) for c, d in self.differences.items()}
-        return {
-            control: (
-                max(gap.p_above(-margin), gap.p_below(margin)),
-                min(gap.p_below(-margin), gap.p_above(margin)),
-            )
-            for control, gap in self.differences.items()
-        }
+        return {control: self._test(gap) for control, gap in self.differences.items()}
+
+    @cached_property
+    def biases(self) -> dict[str, tuple[float, float]]:
+        """How far absent rows, unless filled or dropped, could have raised or lowered each."""
+        return {control: self._bias(control) for control in self.differences}
 
     @property
     def p_value(self) -> float:
         """The arm must beat every control, so the weakest comparison speaks for all."""
-        return max(p for p, _ in self.tests.values())
+        return max(self._worst_p(control, 0) for control in self.tests)
 
     def nothing_left(self) -> str | None:
         """Says so if two arms have no complete case."""
@@ -74,10 +82,12 @@ class Contrast:
     def finding(self, adjusted_p: float, family_size: int) -> Finding:
         """The verdict, given the claim's p-value after Holm's correction."""
         claim, tests = self.claim, self.tests
-        refuting = [name for name, (_, p) in tests.items() if p * len(tests) <= stats.TAIL]
-        unbeaten = [name for name, (p, _) in tests.items() if not p <= stats.TAIL]
+        refuting = [name for name in tests if self._worst_p(name, 1) * len(tests) <= stats.TAIL]
+        unbeaten = [name for name, (p, _) in tests.items() if p > stats.TAIL]
+        doubted = {} if refuting else self._doubted(beaten=not unbeaten)
         # The closest of the controls that decide the verdict, so that its interval explains it.
-        control = min(refuting or unbeaten or tests, key=lambda c: self._lead(self.differences[c]))
+        deciding = refuting or doubted or unbeaten or tests
+        control = min(deciding, key=lambda name: self._lead(self.differences[name]))
         closest, gap = self.differences[control], self._gap(control)
         holds, fails, open_ = self._phrases
         verdict = Verdict.INCONCLUSIVE
@@ -86,6 +96,8 @@ class Contrast:
         elif closest.variance_at is None:
             fix = "clusters" if closest.unit == "cluster" else "seeds, or give a row for each item"
             reason = f"{gap}, with {closest.method}: add {fix}"
+        elif doubted:
+            reason = f"{gap}, but {doubted[control]}"
         elif unbeaten:
             # Each way of settling it has its own correction.
             corrected_for = family_size if self._lead(closest) > 0 else len(tests)
@@ -99,7 +111,8 @@ class Contrast:
             )
         else:
             verdict, reason = Verdict.SUPPORTED, f"{gap}, which {holds}{self._scope(closest)}"
-        reason += self._missing() + limits_of(claim, closest, supported=verdict == "supported")
+        reason += self._missing() if claim.missing else "" if doubted else self._uneven(control)
+        reason += limits_of(claim, closest, supported=verdict == "supported")
         if claim.leak_warning and (leaks := self._leaks()):
             reason += f"; beware of a leak, since the baseline is beaten by the null {leaks}"
         return finding_for(claim, verdict, reason, closest)
@@ -114,22 +127,114 @@ class Contrast:
             return self.claim.margin - abs(difference.value)
         return self._sign * difference.value - self.claim.margin
 
-    def _minus(self, first: str, second: str) -> stats.Estimate:
+    def _test(
+        self, gap: stats.Estimate, raised: float = 0.0, lowered: float = 0.0
+    ) -> tuple[float, float]:
+        """The p-values for and against the claim, if the estimate may be off by so much."""
+
+        def past(bar: float, side: int) -> float:
+            return gap.p_above(bar + raised) if side > 0 else gap.p_below(bar - lowered)
+
+        margin, sign = self.claim.margin, self._sign
+        if self.claim.direction != "within":
+            return past(sign * margin, sign), past(sign * margin, -sign)
+        return max(past(-margin, 1), past(margin, -1)), min(past(-margin, -1), past(margin, 1))
+
+    @cached_property
+    def _doubts(self) -> dict[str, list[_Doubt]]:
+        """Where the rows can be read in two ways, a verdict must hold in both."""
+        claim, doubts = self.claim, {}
+        for control, gap in self.differences.items():
+            own, bias = [], self.biases[control]
+            if any(bias):
+                seen = self._signs(control)
+                sizes = [max(bias)] * 2 if claim.direction == "within" else bias[:: self._sign]
+                first, second = (
+                    f"{seen}, and absent rows could account for up to {size:.2g} of it: if rows "
+                    "were lost add --missing worst, and if none were, --uneven"
+                    for size in sizes
+                )
+                own.append(_Doubt(self._test(gap, *bias), (first, second)))
+            if claim.overall and claim.overall.may_share_items:
+                same = self._minus(claim.arm, control, same_items=True)
+                why = (
+                    f"it is {with_interval(same.value, *same.interval)} if the strata share "
+                    "their items or runs: if they do, name that column with --cluster or --seed, "
+                    "and if not, add --nested"
+                )
+                own.append(_Doubt(self._test(same, *bias), (why, why)))
+            doubts[control] = own
+        return doubts
+
+    def _worst_p(self, control: str, side: int) -> float:
+        """Under any reading, for the claim with `side` 0, and against it with 1."""
+        doubts = (doubt.tests[side] for doubt in self._doubts[control])
+        return max([self.tests[control][side], *doubts])
+
+    def _doubted(self, *, beaten: bool) -> dict[str, str]:
+        """The controls against which a verdict holds under the plain reading only, and why."""
+        side, level = (0, stats.TAIL) if beaten else (1, stats.TAIL / len(self.tests))
+        return {
+            control: doubt.why[side]
+            for control, doubts in self._doubts.items()
+            for doubt in reversed(doubts)
+            if self.tests[control][side] <= level < doubt.tests[side]
+        }
+
+    def _completed(self, first: str, second: str) -> list[stats.Completed]:
+        """The two arms in each stratum, with NaN for each row that is missing."""
+        if (first, second) not in self._found:
+            self._found[first, second] = [
+                stats.completed(own[first], own[second])
+                if self.claim.may_lack_rows
+                else stats.Completed(stats.with_gaps(own[first], own[second]), [])
+                for own in self.strata
+            ]
+        return self._found[first, second]
+
+    def _bias(self, control: str) -> tuple[float, float]:
+        claim = self.claim
+        if claim.missing or not claim.may_lack_rows or not self.differences[control].variance_at:
+            return 0.0, 0.0
+        strata = self._completed(claim.arm, control)
+        each = [(0.0, 0.0) if own.usual else stats.selection_bias(own.arms) for own in strata]
+        raised, lowered = np.dot(self._weights(self._pairs(claim.arm, control)), each)
+        return float(raised), float(lowered)
+
+    def _signs(self, control: str) -> str:
+        """What shows that rows are absent, in the first stratum in which anything does."""
+        strata = sorted(self._completed(self.claim.arm, control), key=lambda own: own.usual)
+        return next((" and ".join(own.signs) for own in strata if own.signs), "")
+
+    def _uneven(self, control: str) -> str:
+        if not self.claim.may_lack_rows or not (seen := self._signs(control)):
+            return ""
+        if any(bias := self.biases[control]):
+            return f"; {seen}, so the verdict allows for a bias of up to {max(bias):.2g}"
+        if not all(own.usual for own in self._completed(self.claim.arm, control)):
+            return f"; {seen}"
+        return f"; {seen}, and if any were lost, this holds only with --missing worst"
+
+    def _minus(self, first: str, second: str, *, same_items: bool = False) -> stats.Estimate:
+        def estimate(side: int) -> stats.Estimate:
+            return self._estimate(self._pairs(first, second, side), first, second, same_items)
+
         if self.claim.missing != "worst" or not self._gaps(first, second):
-            return self._estimate(self._pairs(first, second), first, second)
-        lowest, highest = (
-            self._estimate(self._pairs(first, second, side), first, second) for side in (1, -1)
-        )
+            return estimate(1)
+        lowest, highest = estimate(1), estimate(-1)
         worst = min(lowest, highest, key=self._lead)
-        own = {field.name: getattr(worst, field.name) for field in fields(worst)}
+        own = {each.name: getattr(worst, each.name) for each in fields(worst)}
         return stats.WorstCase(**own, lowest=lowest, highest=highest)
 
-    def _estimate(self, pairs: list[Pair], first: str, second: str) -> stats.Estimate:
+    def _estimate(
+        self, pairs: list[stats.Pair], first: str, second: str, same_items: bool
+    ) -> stats.Estimate:
         overall = self.claim.overall
         try:
             if overall is None:
                 return stats.difference(*pairs[0])
-            return stats.stratified(pairs, self._weights(pairs), random=overall.generalize)
+            weights, random = self._weights(pairs), overall.generalize
+            return stats.stratified(pairs, weights, random=random, same_items=same_items)
         except stats.UnpairedError as error:
             stratum = self.claim.scope.get("stratum")
             raise InputError(
@@ -139,19 +244,19 @@ class Contrast:
                 "fills them in against the claim with --missing worst."
             ) from None
 
-    def _weights(self, pairs: list[Pair]) -> list[float]:
+    def _weights(self, pairs: list[stats.Pair]) -> list[float]:
         by_size = self.claim.overall and self.claim.overall.weights == "size"
         sizes = [len(arm.means.get(stats.ITEM, arm.values)) if by_size else 1 for arm, _ in pairs]
         return [size / sum(sizes) for size in sizes]
 
-    def _pairs(self, first: str, second: str, side: int = 1) -> list[Pair]:
+    def _pairs(self, first: str, second: str, side: int = 1) -> list[stats.Pair]:
         """The two arms in each stratum. With `side` 1, gaps are filled against `first > second`."""
         pairs = [(samples[first], samples[second]) for samples in self.strata]
         if self.claim.missing == "drop":
             return [stats.complete_cases(*pair) for pair in pairs]
         if self.claim.missing == "worst":
             for place, ends in enumerate(self._ranges):
-                ours, theirs = stats.with_gaps(*pairs[place])
+                ours, theirs = self._completed(first, second)[place].arms
                 low, high = ends[::side]
                 pairs[place] = stats.filled(ours, low), stats.filled(theirs, high)
         return pairs
@@ -167,8 +272,8 @@ class Contrast:
         return ranges
 
     def _gaps(self, first: str, second: str) -> int:
-        pairs = (stats.with_gaps(samples[first], samples[second]) for samples in self.strata)
-        return sum(int((~np.isfinite(arm.values)).sum()) for pair in pairs for arm in pair)
+        arms = (arm for own in self._completed(first, second) for arm in own.arms)
+        return sum(int((~np.isfinite(arm.values)).sum()) for arm in arms)
 
     def _is_gain(self, difference: stats.Estimate) -> bool:
         if self.claim.direction == "within":
@@ -237,8 +342,8 @@ class Contrast:
 
     def _scope(self, closest: stats.Estimate) -> str:
         claim, means = self.claim, self.strata[0][self.claim.arm].means
-        models = [unit for unit in claim.units if unit != stats.ITEM and unit in means]
-        one_model = not models and closest.unit in (stats.ITEM, "cluster")
+        models = [unit for unit in claim.units if unit not in _OF_ITEMS and unit in means]
+        one_model = not models and closest.unit in _OF_ITEMS
         if claim.overall and claim.overall.generalize:
             return " on strata like these" + ("" if models else ", for this checkpoint only")
         return " for this checkpoint only" if one_model else ""
@@ -256,16 +361,19 @@ class Contrast:
     def _missing(self) -> str:
         """How many values were missing, against the control that has the most gaps."""
         claim = self.claim
-        gaps = {c: self._gaps(claim.arm, c) for c in self.differences} if claim.missing else {}
+        gaps = {c: self._gaps(claim.arm, c) for c in self.differences}
         if not any(gaps.values()):
             return ""
         control = max(gaps, key=gaps.__getitem__)
-        whole = replace(self, claim=claim.model_copy(update={"missing": "worst"}))
+        whole = [own.arms for own in self._completed(claim.arm, control)]
         total, kept = (
-            sum(len(arm.values) for pair in each._pairs(claim.arm, control) for arm in pair)
-            for each in (whole, self)
+            sum(len(arm.values) for pair in pairs for arm in pair)
+            for pairs in (whole, self._pairs(claim.arm, control))
         )
-        said = f"; {gaps[control]} of {total} values were missing, and were"
+        seen = self._signs(control)
+        said = (
+            f"; {seen and f'{seen}, so '}{gaps[control]} of {total} values were missing, and were"
+        )
         if claim.missing == "worst":
             return f"{said} filled in against the claim"
         return (

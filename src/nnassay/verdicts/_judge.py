@@ -28,6 +28,7 @@ class Comparison(NamedTuple):
         p: One-sided, for the claim against this control.
         p_holm: The claim's own, after Holm's correction within its stratum.
         p_holm_strata: Likewise, with the claims of all strata as one family.
+        allows_for_absence: Whether those two allow for rows that seem to be absent.
     """
 
     claim: Claim
@@ -36,6 +37,7 @@ class Comparison(NamedTuple):
     p: float
     p_holm: float
     p_holm_strata: float
+    allows_for_absence: bool
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Judgement:
     def tests(self) -> pd.DataFrame:
         """`contrasts` with p-values, and for paired yes/no items how many were won and lost."""
         records = []
-        for claim, control, gap, *p_values in self.comparisons:
+        for claim, control, gap, *p_values, _ in self.comparisons:
             role = "null" if control in claim.nulls else "baseline"
             won, lost = (gap.discordant or (None, None))[:: -1 if claim.direction == "below" else 1]
             figures = (gap.value, *gap.interval, gap.n, gap.method, won, lost, *p_values)
@@ -111,7 +113,15 @@ def judge(claims: Sequence[Claim], evidence: pd.DataFrame) -> Judgement:
         findings.append(replace(found, reason=f"{reason} {claim.caveat}".rstrip()))
         if isinstance(case, _Case) and (contrast := case.contrast):
             comparisons += [
-                Comparison(claim, control, gap, contrast.tests[control][0], p, strict_p)
+                Comparison(
+                    claim,
+                    control,
+                    gap,
+                    contrast.tests[control][0],
+                    p,
+                    strict_p,
+                    any(contrast.biases[control]),
+                )
                 for control, gap in contrast.differences.items()
             ]
     return Judgement(claims, evidence, findings, comparisons)
@@ -162,11 +172,12 @@ class _Samples:
         found, how = {}, (claim.units, claim.scale, claim.rules)
         for arm in claim.arms:
             places = self._scopes.places(scope | {"arm": arm})
-            key = (*scope.items(), arm, *how, claim.continuous)
+            key = (*scope.items(), arm, *how, claim.continuous, claim.steps)
             if len(places):
                 if key not in self._made:
                     sample = self._scopes.sample(places, *how)
-                    self._made[key] = replace(sample, continuous=claim.continuous)
+                    steps = self._scopes.steps(places) if claim.steps else None
+                    self._made[key] = replace(sample, continuous=claim.continuous, steps=steps)
                 found[arm] = self._made[key]
         return found
 

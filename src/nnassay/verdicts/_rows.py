@@ -1,6 +1,7 @@
 """Picks a claim's rows out of the evidence, and estimates groups of rows."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 from nnassay import stats
 
 ESTIMATE_COLUMNS = ["estimate", "low", "high", "n", "method"]
-CLUSTER = "cluster"
+CLUSTER = stats.CLUSTER
 """The optional column that says which items share a passage, a patient or a template."""
 REPEAT = "repeat"
 """The optional column that numbers several answers to one item, or the steps of one run."""
+
+_STEP = re.compile(r"\D*(\d+([.,]\d+)?([eE][+-]?\d+)?)\D*", re.A)
 
 
 def matching(rows: pd.DataFrame, scope: Mapping[str, object]) -> pd.DataFrame:
@@ -68,6 +71,8 @@ class Scopes:
             return stats.Sample(values, labels, first_edition=True)
         optional = {CLUSTER, REPEAT}.intersection(self._evidence.columns).difference(units)
         repeats = REPEAT in optional and bool(self._labelled(REPEAT, places).codes.max() >= 0)
+        if CLUSTER in labels and stats.ITEM not in labels:
+            repeats = True
         if CLUSTER not in optional or stats.ITEM not in units:
             return stats.Sample(values, labels, repeats=repeats)
         clusters = self._labelled(CLUSTER, places)
@@ -75,6 +80,17 @@ class Scopes:
             # Rows that name no item can only be paired, and averaged, by their cluster.
             return stats.Sample(values, labels | {CLUSTER: clusters}, repeats=True)
         return stats.Sample(values, labels, clusters.codes, repeats)
+
+    def steps(self, places: NDArray[np.intp]) -> stats.Floats | None:
+        """The rows' repeats as numbers. None unless each has one, as `checkpoint-500` has."""
+        codes = self._labelled(REPEAT, places).codes
+        steps = self._steps[codes] if codes.min() >= 0 else None
+        return steps if steps is not None and np.isfinite(steps).all() else None
+
+    @cached_property
+    def _steps(self) -> stats.Floats:
+        found = (_STEP.fullmatch(str(name)) for name in self._labels[REPEAT].names)
+        return np.array([float(own[1].replace(",", ".")) if own else np.nan for own in found])
 
     def _labelled(self, unit: str, places: NDArray[np.intp]) -> stats.Labels:
         """A blank has the code -1."""

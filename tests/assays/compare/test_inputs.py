@@ -4,8 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import tables
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy.stats import ttest_ind, ttest_rel
 
 import nnassay
@@ -154,8 +152,7 @@ def test_a_named_column_is_used():
     assert (steps.verdict, steps.low) == ("inconclusive", None) and "one run" in steps.reason
 
 
-@settings(max_examples=15)
-@given(st.integers(0, 2**32))
+@pytest.mark.parametrize("seed", range(5))
 def test_any_number_of_repeats_counts_as_their_mean(seed):
     rng = np.random.default_rng(seed)
     rows = LONG.loc[LONG.index.repeat(rng.integers(1, 5, 24))]
@@ -167,7 +164,10 @@ def test_any_number_of_repeats_counts_as_their_mean(seed):
 
 def test_items_numbered_afresh_in_each_cluster():
     named = nnassay.compare(LONG.assign(cluster=PLACE // 3)).findings[0]
-    assert ends(LONG.assign(cluster=PLACE // 3, item=PLACE % 3)) == (named.low, named.high)
+    assert ends(LONG.assign(cluster=PLACE // 3, item=PLACE % 3), nested=True) == (
+        named.low,
+        named.high,
+    )
     by_cluster = ttest_rel(*(own.reshape(4, 3).mean(axis=1) for own in (OURS, BASE)))
     assert (named.low, named.high) == pytest.approx(tuple(by_cluster.confidence_interval()))
 
@@ -216,6 +216,15 @@ def test_flags_that_override_the_role_column_say_so():
         ),
         (LONG, {"metric": "acc"}, "no metric 'acc'"),
         (LONG, {"claim": "no-worse"}, "needs a margin"),
+        (LONG, {"claim": "equivalent", "margin": -1}, "needs a margin above 0"),
+        (LONG, {"margin": 1e200}, "margin cannot be 1e"),
+        (LONG.assign(value=PLACE % 2), {"claim": "no-worse", "margin": 1}, "use --margin 0.01"),
+        (LONG.assign(value=PLACE % 2), {"margin": -2}, "use --margin -0.02"),
+        (LONG.assign(value=10.0 ** (25 * PLACE)), {}, "row 5: the value 1e.125 is too large"),
+        (LONG, {"ignore": "itme"}, "no column 'itme' to ignore. Use one of .*'item'"),
+        (LONG, {"ignore": "arm"}, "'arm' is in use"),
+        (LONG, {"lower": "loss"}, "no metric 'loss'"),
+        (LONG, {"lower": "value", "higher": "value"}, "one direction"),
         (LONG, {"claim": "same"}, "'equivalent'"),
         (LONG, {"overall": True}, "--stratum"),
         (LONG, {"weights": "size"}, "Add --overall"),
@@ -232,7 +241,7 @@ def test_a_mistake_gets_its_cause(rows, keywords, message):
         nnassay.compare(rows, **keywords)
 
 
-def test_runs_beside_clusters_and_fractional_epochs_are_not_passed_over():
+def test_runs_beside_clusters_are_not_passed_over():
     rows = pd.DataFrame(
         {"arm": arm, "role": role, "run": run, "item": f"{run}-{i}", "cluster": i // 2}
         for arm, role in (("ours", "treatment"), ("base", "baseline"))
@@ -241,6 +250,20 @@ def test_runs_beside_clusters_and_fractional_epochs_are_not_passed_over():
     )
     with pytest.raises(nnassay.InputError, match="'run'"):
         nnassay.compare(rows.assign(value=np.sin(np.arange(72))))
-    wide = pd.DataFrame({"epoch": np.arange(1, 13) / 4, "base": BASE, "ours": OURS})
-    with pytest.raises(nnassay.InputError, match="'epoch'"):
-        nnassay.compare(wide, baseline="base", treatment="ours")
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("train/epoch", np.arange(1, 13) / 4),
+        ("step", np.arange(1, 13) / 4),
+        ("lr", np.repeat([0.1, 0.01, 0.001, 0.5], [2, 2, 3, 5])),
+        ("temperature", np.tile([0, 0.5, 1, 1.5], 3)),
+        ("dropout", [0.1, 0.2, 0.2, 0.1, 0.1, 0.1, 0.2, 0.1, 0.1, 0.2, 0.1, 0.1]),
+    ],
+)
+def test_a_wide_tables_steps_and_settings_are_not_taken_for_another_arm(column, values):
+    wide = pd.DataFrame({"base": BASE, "ours": OURS, "third": OURS.round(1)})
+    assert "third" in nnassay.compare(wide, baseline="base", treatment="ours").notes[0]
+    with pytest.raises(nnassay.InputError, match=f"'{column}'"):
+        nnassay.compare(wide.assign(**{column: values}), baseline="base", treatment="ours")

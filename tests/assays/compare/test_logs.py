@@ -183,3 +183,9 @@ def test_inspects_epochs_errors_and_clusters(tmp_path, form):
     ):
         with pytest.raises(nnassay.InputError, match=message):
             nnassay.compare([base, path])
+
+
+def test_half_a_character_in_an_answer_is_no_damage(home):
+    expected = compared(home).findings
+    rewrite(samples(home), lambda lines: (x.replace("{", '{"said": "\\ud83d", ', 1) for x in lines))
+    assert compared(home).findings == expected

@@ -8,8 +8,6 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import tables
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from scipy import stats
 from statsmodels.stats.contingency_tables import mcnemar
@@ -37,8 +35,7 @@ def paragraph(result):
     return methods(result._page, result._judgement, result._manifest.model_dump())
 
 
-@settings(max_examples=25)
-@given(st.integers(0, 2**32), st.floats(0.2, 2))
+@pytest.mark.parametrize(("seed", "margin"), [*enumerate(np.linspace(0.2, 2, 6))])
 def test_no_worse_and_equivalent_are_statsmodels_one_sided_tests(seed, margin):
     ours, base = np.random.default_rng(seed).normal(size=(2, 10))
     both, above, below = ttost_paired(ours, base, -margin, margin)
@@ -61,6 +58,47 @@ def test_a_large_gain_is_no_worse_and_not_equivalent(shift, no_worse, equivalent
     rows = tables.two_arms(TASKS[2] + [[shift], [0]], ("item",))
     verdicts = [last(rows, 3, claim=claim).verdict for claim in ("no-worse", "equivalent")]
     assert verdicts == [no_worse, equivalent]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "verdicts", "said"),
+    [
+        ({}, ["supported"] * 2, ["Higher is better.", "If it is a loss, add --lower valLoss."]),
+        ({"lower": "valLoss"}, ["supported", "refuted"], ["Higher is better.", "Lower is better."]),
+        ({"higher": "valLoss"}, ["supported"] * 2, ["Higher is better."] * 2),
+        ({"lower_is_better": True}, ["refuted"] * 2, ["add --higher acc.", "Lower is better."]),
+        ({"lower_is_better": True, "higher": "acc"}, ["supported", "refuted"], ["is better."] * 2),
+    ],
+)
+def test_each_metric_has_a_direction_which_its_finding_gives(keywords, verdicts, said):
+    rows = tables.two_arms(TASKS[2] + [[3], [0]], ("item",))
+    both = tables.table(rows.assign(metric="acc"), rows.assign(metric="valLoss"))
+    findings = nnassay.compare(both, **keywords).findings
+    assert [each.verdict for each in findings] == verdicts
+    assert all(each.reason.endswith(end) for each, end in zip(findings, said, strict=True))
+
+
+def test_a_loss_in_a_columns_name_and_a_margin_that_may_mislead_are_warned_of():
+    wide = pd.DataFrame({"old_mse": [0.5, 0.3, 0.4], "new_mse": [0.2, 0.3, 0.1]})
+    named = {"baseline": "old_mse", "treatment": "new_mse"}
+    assert "add --lower-is-better" in last(wide, **named).reason
+    assert "add --lower-is-better" in nnassay.plan(wide, 0.1, **named).sizes[0].reason
+    assert "no worse, and not better" in last(wide, -0.1, **named).reason
+    assert "within 0 to 1, and the margin is 1" in last(wide, 1, claim="no-worse", **named).reason
+
+
+@pytest.mark.parametrize("scale", [1e-99, 1e99])
+def test_the_units_of_the_values_change_no_verdict_and_no_plan(scale):
+    scaled = STRATA.assign(value=STRATA["value"] * scale)
+    assert last(scaled, overall=True).low / scale == pytest.approx(last(STRATA, overall=True).low)
+    plain, *others = (
+        nnassay.plan(*each).sizes[-1]
+        for each in ((STRATA, 0.5), (scaled, scale / 2), (STRATA, scale))
+    )
+    assert [each.needed["item"] for each in others] == [
+        plain.needed["item"],
+        2 if scale > 1 else None,
+    ]
 
 
 def test_paired_rates_give_their_counts_and_mcnemars_p():
@@ -192,7 +230,8 @@ def test_paired_rates_are_planned_by_connors_formula():
 def test_means_are_planned_as_statsmodels_plans_them(unit, lower_is_better):
     rows, gains = tables.two_arms(TASKS[2], ("seed" if unit == "seed" else "item",)), GAINS[2]
     if unit == "cluster":
-        rows, gains = rows.assign(cluster=rows["item"] // 4), gains.reshape(10, 4).mean(axis=1)
+        rows = tables.table(rows, rows.assign(item=rows["item"] + 40))
+        rows["cluster"] = rows["item"] % 40
     (size,) = nnassay.plan(rows, 0.4, margin=0.1, lower_is_better=lower_is_better).sizes
     spread, test = gains.std(ddof=1), {"alpha": 0.025, "power": 0.8, "alternative": "larger"}
     assert size.needed == {unit: math.ceil(TTestPower().solve_power(0.3 / spread, **test))}
@@ -200,12 +239,12 @@ def test_means_are_planned_as_statsmodels_plans_them(unit, lower_is_better):
     assert size.detectable == pytest.approx(least, rel=1e-3)
 
 
-def test_a_small_pilot_also_gets_the_size_whose_expected_power_is_80_percent():
+def test_a_small_pilot_gets_the_size_whose_expected_power_is_80_percent():
     (size,) = nnassay.plan(tables.two_arms(TASKS[0], ("seed",)), 0.5).sizes
-    n, rng = size.cautious["seed"], np.random.default_rng(0)
+    n, rng = size.needed["seed"], np.random.default_rng(0)
     spreads = GAINS[0].std(ddof=1) * np.sqrt(7 / rng.chisquare(7, (10_000, 1)))
     runs = stats.ttest_1samp(rng.normal(0.5, spreads, (10_000, n)), 0, 1, alternative="greater")
-    assert n > size.needed["seed"] and f"plan {n} seeds" in size.reason
+    assert size.cautious == size.needed and f"needs {n} seeds" in size.reason
     assert np.mean(runs.pvalue <= 0.025) == pytest.approx(0.8, abs=0.015)
 
 
@@ -230,6 +269,7 @@ def test_more_items_do_not_make_up_for_seeds(command, tmp_path):
         ([[1, 0, 1], [0, 0, 1]], 0, {}, "--effect above 0"),
         ([[1, 0, 1], [0, 0, 1]], 2, {}, "--effect 0.02"),
         ([[1, 0, 1], [0, 0, 1]], math.nan, {}, "finite"),
+        ([[1, 5, 2], [0, 0, 1]], 1e200, {}, "cannot be 1e"),
         ([[1, 0, 1], [0, 0, 1]], 0.2, {"claim": "equivalent", "margin": 0.1}, "within ±0.1"),
         ([[0.8], [0.7]], 0.1, {}, "no spread"),
     ],

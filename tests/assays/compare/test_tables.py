@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tables
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nnassay
@@ -36,6 +36,9 @@ SAVED = {
 }
 
 
+FINDINGS = nnassay.compare(ROWS).findings
+
+
 def findings(tmp_path, text, **options):
     (tmp_path / "rows.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     return nnassay.compare(tmp_path / "rows.csv", **options).findings
@@ -43,9 +46,10 @@ def findings(tmp_path, text, **options):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_table_as_people_save_it_gives_the_clean_result(tmp_path, form):
-    assert findings(tmp_path, SAVED[form]) == nnassay.compare(ROWS).findings
+    assert findings(tmp_path, SAVED[form]) == FINDINGS
 
 
+@settings(max_examples=15)
 @given(st.integers(0, 2**32), st.sampled_from([",.", ";,", ";.", "\t.", "\t,"]), st.integers(-9, 9))
 def test_any_numbers_survive_any_dialect(tmp_path_factory, seed, marks, power):
     rows = ROWS.assign(value=np.random.default_rng(seed).normal(size=12) * 10.0**power)

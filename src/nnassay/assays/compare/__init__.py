@@ -1,6 +1,5 @@
 """Judges results that any other tool made, and plans the size of a run from a pilot's."""
 
-import math
 import os
 from collections.abc import Sequence
 from numbers import Real
@@ -10,7 +9,7 @@ import pandas as pd
 
 from nnassay._errors import InputError
 from nnassay._settings import checks_keywords
-from nnassay.assays.compare._claims import CLAIMS, CompareConfig, claims_for
+from nnassay.assays.compare._claims import CLAIMS, LARGEST, CompareConfig, claims_for
 from nnassay.assays.compare._inputs import Rows, long_table
 from nnassay.assays.compare._page import layout, understood
 from nnassay.assays.compare._plan import Plan, plan_for
@@ -29,6 +28,8 @@ def compare(
     *,
     claim: Literal["better", "no-worse", "equivalent"] = "better",
     lower_is_better: bool = False,
+    lower: str | Sequence[str] | None = None,
+    higher: str | Sequence[str] | None = None,
     baseline: str | Sequence[str] | None = None,
     treatment: str | Sequence[str] | None = None,
     null: str | Sequence[str] | None = None,
@@ -42,6 +43,8 @@ def compare(
     ignore: str | Sequence[str] | None = None,
     metric: str | Sequence[str] | None = None,
     missing: Literal["worst", "drop"] | None = None,
+    uneven: bool = False,
+    nested: bool = False,
     overall: bool = False,
     weights: Literal["equal", "size"] = "equal",
     generalize: bool = False,
@@ -70,6 +73,8 @@ def compare(
         margin: The smallest difference that matters, in the units of `value`.
         claim: `no-worse` and `equivalent` need a margin.
         lower_is_better: For losses and error rates.
+        lower: The metrics for which lower is better, where others are not.
+        higher: Those for which higher is better, whatever a log or `lower_is_better` says.
         baseline: The baseline's name, in place of a role column. In a table with a column for
             each arm, its column.
         treatment: Likewise. By default, all other arms.
@@ -86,6 +91,10 @@ def compare(
         metric: The metrics to judge. By default, each apart.
         missing: `worst` fills in missing values against the claim. `drop` leaves them out with
             their partners, which is safe only if they went missing by chance.
+        uneven: The numbers of seeds, items, repeats or steps differ by design. Otherwise that is
+            taken as a sign of lost rows, for which a verdict must allow.
+        nested: Items are numbered afresh in each cluster and stratum. Otherwise those of one name
+            may be the same item, as a question is under several templates.
         overall: Adds a finding for the mean over the strata.
         weights: Whether the strata weigh the same in that mean, or by their size.
         generalize: Makes that finding hold for strata like these, and not only for these.
@@ -120,6 +129,8 @@ def plan(
     margin: float = 0.0,
     claim: Literal["better", "no-worse", "equivalent"] = "better",
     lower_is_better: bool = False,
+    lower: str | Sequence[str] | None = None,
+    higher: str | Sequence[str] | None = None,
     baseline: str | Sequence[str] | None = None,
     treatment: str | Sequence[str] | None = None,
     null: str | Sequence[str] | None = None,
@@ -133,6 +144,8 @@ def plan(
     ignore: str | Sequence[str] | None = None,
     metric: str | Sequence[str] | None = None,
     missing: Literal["worst", "drop"] | None = None,
+    uneven: bool = False,
+    nested: bool = False,
     overall: bool = False,
     weights: Literal["equal", "size"] = "equal",
     generalize: bool = False,
@@ -154,16 +167,17 @@ def plan(
 
     Returns:
         A plan to print. Each of its `sizes` has `where`, `power` and `detectable`, and by unit
-        `pilot`, `needed` and, for a small pilot, `cautious`.
+        `pilot` and `needed`.
     """
-    if not isinstance(effect, Real) or not math.isfinite(effect):
-        raise InputError(f"The effect cannot be {effect!r}. Give a finite number.")
+    if not isinstance(effect, Real) or not abs(effect) <= LARGEST:
+        raise InputError(
+            f"The effect cannot be {effect!r}. Give a finite number in the values' units."
+        )
     evidence, claims, notes = _read(rows, CompareConfig.from_arguments(locals()))
     return plan_for(judge(claims, evidence), float(effect), understood(evidence), notes)
 
 
 def _read(rows: Rows, config: CompareConfig) -> tuple[pd.DataFrame, list[Claim], list[str]]:
     config.check()
-    long = long_table(rows, config)
-    evidence, notes = evidence_from(long, config)
-    return evidence, claims_for(evidence, config, long.lower_is_better), notes
+    evidence, design, notes = evidence_from(long_table(rows, config), config)
+    return evidence, claims_for(evidence, config, design), notes

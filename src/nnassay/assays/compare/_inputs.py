@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from nnassay._errors import InputError
-from nnassay.assays.compare._claims import CompareConfig
+from nnassay.assays.compare._claims import LARGEST, CompareConfig, some
 from nnassay.data import Table, column_key, load_table, path_of, to_numbers
 from nnassay.data.logs import Log, files_under, read_logs
 from nnassay.report import counted, listed
@@ -22,6 +22,7 @@ Rows: TypeAlias = Source | Sequence[Source] | Mapping[str, Source]
 
 LABELS = ("arm", "role", "seed", "item", "draw", "stratum", "metric", "split", "cluster", "repeat")
 SUMMARY = re.compile(r"\s*((grand )?total|sum|mean|average|avg|median|std|sd)\W*", re.I)
+STEPS = re.compile(r"(.*[_/])?(epoch|(time)?step|iteration|iter|checkpoint)s?(_num|_idx)?")
 _FLAGGED = ("arm", "value", "item", "seed", "cluster", "repeat", "stratum")
 _TABLE_FILE = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|xlsx)(\.(gz|bz2|xz))?$", re.I)
 _DATED = re.compile(r"\d{4}-\d\d-\d\dT")
@@ -45,6 +46,8 @@ class LongTable:
         tables: Where the rows came from, in their order.
         first: The arms of the first of several inputs, which are the baseline by default.
         lower_is_better: The metrics that a log marks so.
+        wide: The columns of scores, where there is one for each arm.
+        scores: Likewise, those of arms that were not chosen.
     """
 
     cells: pd.DataFrame
@@ -53,6 +56,8 @@ class LongTable:
     notes: Sequence[str] = ()
     first: Sequence[object] = ()
     lower_is_better: frozenset[str] = frozenset()
+    wide: Sequence[str] = ()
+    scores: Sequence[str] = ()
 
     def place(self, row: int) -> str:
         """Where a row is, in the user's terms."""
@@ -65,6 +70,24 @@ class LongTable:
 
 def long_table(rows: Rows, config: CompareConfig) -> LongTable:
     """The rows of any form of input, with their labels not yet checked."""
+    long = _of_any_form(rows, config)
+    found = [*dict.fromkeys(name for table in long.tables for name in table.cells)]
+    used = [*(getattr(config, name) for name in _FLAGGED), *long.wide]
+    used += [name for name in ("arm", "value") if not (getattr(config, name) or long.wide)]
+    for name in config.ignore:
+        if column_key(name) not in found:
+            raise InputError(f"There is no column '{name}' to ignore. Use one of {some(found)}.")
+        if column_key(name) in map(column_key, filter(None, used)):
+            raise InputError(f"The column '{name}' is in use, and cannot be ignored as well.")
+    if (huge := long.cells["value"].abs().between(LARGEST, np.inf, "neither")).any():
+        raise InputError(
+            f"{long.place(int(huge.argmax()))}: the value {long.cells['value'][huge].iloc[0]:g} is "
+            "too large to average. If that run diverged, blank it and add --missing worst."
+        )
+    return long
+
+
+def _of_any_form(rows: Rows, config: CompareConfig) -> LongTable:
     sources, given = _sources(rows)
     fields = {name: getattr(config, name) for name in ("item", "cluster", "stratum")}
     fields = {column: name for column, name in fields.items() if name}
@@ -88,7 +111,8 @@ def long_table(rows: Rows, config: CompareConfig) -> LongTable:
             raise
         arms = [*dict.fromkeys((*config.baseline, *config.null, *config.treatment))]
         tables = _tables(sources[0], arms, config, _HOW_TO_NAME)
-        return _joined([part for table in tables for part in _melted(table, arms, config)])
+        parts = [part for table in tables for part in _melted(table, arms, config)]
+        return replace(_joined(parts), wide=arms)
     return _joined([_part(table, config, value) for table in tables])
 
 
@@ -188,32 +212,39 @@ def _joined(parts: Sequence[LongTable]) -> LongTable:
         pd.concat([part.others for part in parts], ignore_index=True),
         [table for part in parts for table in part.tables],
         [*dict.fromkeys(note for part in parts for note in part.notes)],
+        scores=[*dict.fromkeys(name for part in parts for name in part.scores)],
     )
 
 
 def _melted(table: Table, arms: Sequence[str], config: CompareConfig) -> list[LongTable]:
     """A column for each arm. Its rows are items, unless a column says what they are."""
-    parts = []
-    for name in arms:
-        part = _part(table, config, name, arms)
+    parts = [_part(table, config, name, arms) for name in arms]
+    # The scores of arms that were not chosen say nothing of the design.
+    like = parts[0].cells["value"].dropna()
+    scores = [each for each in parts[0].others if _holds_scores(table, each, like)]
+    for place, (name, part) in enumerate(zip(arms, parts, strict=True)):
         cells = part.cells.assign(arm=name)
         if not {"seed", "item", "repeat"}.intersection(cells):
             cells["row"] = cells["item"] = np.arange(1, len(cells) + 1)
-        # The scores of arms that were not chosen say nothing of the design.
-        scores = [each for each in part.others if _holds_scores(table, each, cells["value"])]
-        parts.append(replace(part, cells=cells, others=part.others.drop(columns=scores)))
+        others = part.others.drop(columns=scores)
+        parts[place] = replace(part, cells=cells, others=others, scores=scores)
     return parts
 
 
 def _holds_scores(table: Table, column: str, like: pd.Series) -> bool:
-    if "epoch" in column.casefold():  # a trainer logs it in fractions
+    """Whether a column is like an arm's, and not like a step, a temperature or a learning rate."""
+    if STEPS.fullmatch(column):
         return False
     try:
         numbers = pd.Series(to_numbers(table, column, blanks=True)).dropna()
     except InputError:
         return False
-    yes_no = numbers.isin((0, 1)).all() and like.dropna().isin((0, 1)).all()
-    return bool(yes_no or (numbers % 1).any())
+    if not (numbers % 1).any():
+        return bool(numbers.isin((0, 1)).all() and like.isin((0, 1)).all())
+    # A setting has its values in blocks, or equally often, or far fewer of them than a score.
+    counts = numbers.value_counts()
+    is_regular = counts.nunique() == 1 or (numbers.diff() != 0).sum() == len(counts)
+    return not (counts.min() > 1 and (is_regular or 4 * len(counts) <= like.nunique()))
 
 
 def _of_arms(sources: Sequence[Any], names: Sequence[str], config: CompareConfig) -> LongTable:
@@ -240,7 +271,9 @@ def _of_arms(sources: Sequence[Any], names: Sequence[str], config: CompareConfig
 def _of_logs(
     paths: Sequence[Path], given: list[str] | None, logs: list[list[Log]], config: CompareConfig
 ) -> LongTable:
-    if unused := [name for name in ("arm", "value", "seed", "repeat") if getattr(config, name)]:
+    if unused := [
+        name for name in ("arm", "value", "seed", "repeat", "ignore") if getattr(config, name)
+    ]:
         raise InputError(
             f"--{unused[0]} names a column, and logs have none. --metric picks a score."
         )
@@ -261,11 +294,14 @@ def _of_logs(
     one_task = "/".join(tasks) if len(every) == len(arms) else None
     if one_task and len(tasks) > 1:
         notes.append(f"The tasks {listed(tasks)} were taken as one, since their items pair up.")
-    cells = pd.concat(
-        log.rows.assign(arm=arm, task=one_task or log.task)
-        for arm, own in arms.items()
-        for log in own
-    ).reset_index(drop=True)
+    records = [row for log in every for row in log.rows]
+    columns = dict.fromkeys(
+        ["item", "metric", "value", *(n for log in every for row in log.rows[:1] for n in row)]
+    )
+    owners = [(arm, one_task or log.task) for arm, own in arms.items() for log in own]
+    arm, task = np.array(owners, dtype=object).repeat([len(log.rows) for log in every], axis=0).T
+    cells = pd.DataFrame({name: [row.get(name) for row in records] for name in columns})
+    cells = cells.astype({"value": float}).assign(arm=arm, task=task)
     notes += [note for log in every for note in log.notes]
     if left_out := sorted({name for log in every for name in log.left_out}):
         notes.append(f"Left out, as they are no mean of a value for each item: {listed(left_out)}.")

@@ -37,11 +37,11 @@ _QUESTIONS = {
     ),
     "no-worse": (
         "Is each treatment no worse than the baseline?",
-        "The treatment falls short of no baseline by more than the margin.",
+        "The treatment is no worse than any baseline, within the margin.",
     ),
     "equivalent": (
         "Is each treatment equivalent to the baseline?",
-        "The treatment differs from no baseline by more than the margin, either way.",
+        "The treatment is within the margin of every baseline, either way.",
     ),
 }
 _FEW_STRATA = 6
@@ -127,11 +127,15 @@ def _figures(arms: pd.DataFrame, tests: pd.DataFrame, claims: dict[str, Claim]) 
         ]
     titled = arms["stratum"].nunique() > 1
     levels = [
-        Intervals(stratum if titled else "", rows.assign(label=rows["arm"]), metric)
+        Intervals(stratum if titled else "", rows.assign(label=rows["arm"]), _axis(claims[metric]))
         for (metric, stratum), rows in arms.groupby(["metric", "stratum"])
     ]
     gaps = [
-        _gaps(f"{arm}\n{stratum}" if titled else arm, rows.assign(label=rows["control"]), claims)
+        _gaps(
+            f"{arm}\n{stratum}" if titled else arm,
+            rows.assign(label="minus " + rows["control"]),
+            claims,
+        )
         for (_, stratum, arm), rows in tests.groupby(["metric", "stratum", "arm"], sort=False)
     ]
     return [
@@ -177,9 +181,14 @@ class _Forest:
             axes.text(-0.02, line, label, transform=side, ha="right", va="center", size=7)
         between = [line + 0.5 for line in range(len(strata) - 1)]
         axes.hlines(between, 0, 1, transform=side, color="#E6E6E6", linewidth=0.5, zorder=0)
-        label = wrapped(f"{self.claim.metric}, minus the control's", 36)
+        label = wrapped(_axis(self.claim, ", minus the control's"), 36)
         axes.set(xlabel=label, ylim=(len(strata) - 0.5, -0.5), yticks=[])
         axes.locator_params(axis="x", nbins=5)
+
+
+def _axis(claim: Claim, of: str = "") -> str:
+    better = {"above": " (higher is better)", "below": " (lower is better)", "within": ""}
+    return f"{claim.metric}{of}{better[claim.direction]}"
 
 
 def _bars(claim: Claim) -> tuple[float, ...]:
@@ -191,7 +200,7 @@ def _bars(claim: Claim) -> tuple[float, ...]:
 def _gaps(title: str, rows: pd.DataFrame, claims: dict[str, Claim]) -> Intervals:
     claim = claims[rows["metric"].iloc[0]]
     kind = _Band if claim.direction == "within" else Intervals
-    return kind(title, rows, f"{claim.metric}, minus the control's", (_bars(claim)[0], "margin"))
+    return kind(title, rows, _axis(claim, ", minus the control's"), (_bars(claim)[0], "margin"))
 
 
 class _Band(Intervals):
@@ -240,18 +249,41 @@ def _method(judgement: Judgement) -> str:
         f"{''.join(f', beside {each}' for each in positives)}. The results made "
         f"{counted(len(rows), 'row')}{f', over {listed(units)}' if units else ''}. Differences "
         "were paired wherever two arms shared their seeds or items. Each treatment was claimed "
-        f"to be {_claimed(claims)}."
+        f"to be {_claimed(claims)}.{''.join(f' {each}' for each in _allowances(judgement))}"
     )
+
+
+def _allowances(judgement: Judgement) -> Iterator[str]:
+    """What was done about rows that could be read in two ways."""
+    claims = judgement.claims
+    if stats.CLUSTER in claims[0].units:
+        yield (
+            "Clusters and items were crossed random factors; where they did not fill a grid, each "
+            "weighed by its share of the mean, with the CR2 variance."
+        )
+    if claims[0].steps and claims[0].missing == "drop":
+        yield "Only the steps that all runs spanned were kept."
+    if any(each.allows_for_absence for each in judgement.comparisons):
+        yield (
+            "Where uneven counts suggested that a share q of an arm's runs or rows was absent, a "
+            "verdict also had to hold after a shift by the most that their absence could explain: "
+            "the lesser of sqrt(q / (1 - q)) standard deviations and the shift from filling them "
+            "in with the most extreme value."
+        )
+    if any(claim.overall and claim.overall.may_share_items for claim in claims):
+        yield "An overall verdict also had to hold with the strata's items taken as shared."
 
 
 def _claimed(claims: Sequence[Claim]) -> str:
     name, margin = claims[0].name, claims[0].margin
     if name == "equivalent":
         return f"within a margin of {margin:g} of each baseline"
-    sides = {claim.direction for claim in claims}
+    sides, which = {claim.direction for claim in claims}, ""
     better, worse = ("higher", "lower") if sides == {"above"} else ("lower", "higher")
     if len(sides) > 1:
         better, worse = "better", "worse"
+        losses = listed(repr(claim.metric) for claim in claims if claim.direction == "below")
+        which = f", where lower was better for {losses} only"
     if name == "no-worse":
-        return f"no more than a margin of {-margin:g} {worse} than each baseline"
-    return f"{better} than each control by a margin of {margin:g}"
+        return f"no more than a margin of {-margin:g} {worse} than each baseline{which}"
+    return f"{better} than each control by a margin of {margin:g}{which}"

@@ -23,8 +23,8 @@ class Size:
         pilot: How many the pilot has of each unit that adds noise, such as `item`, `cluster` or
             `seed`. It is empty if the pilot has no interval.
         needed: How many of each unit give 80% power while the others stay as in the pilot. None
-            where no number does.
-        cautious: Likewise, allowing for the error in a small pilot's spread. Empty for others.
+            where no number does. For a small pilot, all figures allow for the error in its spread.
+        cautious: For a small pilot, the same as `needed`. Empty for others.
         together: The sizes that give it when all units grow by one factor.
         power: That of a run of the pilot's size.
         detectable: The smallest effect at which a run of the pilot's size has 80% power; for
@@ -62,7 +62,7 @@ class Plan:
 
 
 def plan_for(judgement: Judgement, effect: float, understood: str, notes: list[str]) -> Plan:
-    """Plans each claim for a true gain of `effect`, taking the pilot's spread as the truth."""
+    """Plans each claim for a true gain of `effect`."""
     families = Counter(claim.family for claim in judgement.claims)
     pilots: dict[int, dict[str, stats.Estimate]] = {id(claim): {} for claim in judgement.claims}
     for each in judgement.comparisons:
@@ -96,18 +96,18 @@ def _size(claim: Claim, pilots: dict[str, stats.Estimate], effect: float, family
         raise InputError(f"A rate cannot move by {effect:g}. Give 2 points as --effect 0.02.")
     tail = stats.TAIL / family
     studies = {
-        name: stats.PowerAnalysis(pilot, sign * effect, bars, tail)
+        name: stats.PowerAnalysis(pilot, sign * effect, bars, tail, pilot.student.df < _FEW_DF)
         for name, pilot in pilots.items()
     }
     control = min(studies, key=lambda name: studies[name].power())
     study = studies[control]
     needed = {unit: study.size(unit) for unit in study.sizes}
     detectable = _detectable(study, sign, within=within)
-    rough = study.sizes if study.pilot.student.df < _FEW_DF else ()
-    cautious = {unit: replace(study, cautious=True).size(unit) for unit in rough}
+    cautious = needed if study.cautious else {}
     figures = (study.sizes, needed, cautious, study.together(), study.power(), detectable)
     size = Size(claim.name, claim.where, control, *figures, "")
-    return replace(size, reason=_reason(size, study.pilot, effect, within=within))
+    reason = _reason(size, study.pilot, effect, within=within)
+    return replace(size, reason=f"{reason} {claim.caveat}".rstrip())
 
 
 def _detectable(study: stats.PowerAnalysis, sign: int, *, within: bool) -> float | None:
@@ -141,8 +141,7 @@ def _reason(size: Size, pilot: stats.Estimate, effect: float, *, within: bool) -
     else:
         reason += f", and the smallest gain that it can detect is {size.detectable:.2g}."
     if size.cautious:
-        safer = f": allowing for that, plan {ways(size.cautious)}" if ways(size.cautious) else ""
-        reason += f" So small a pilot often shows too little spread{safer}."
+        reason += " These figures allow for the error in so small a pilot's spread."
     elif pilot.discordant and sum(pilot.discordant) < _FEW_DISCORDANT:
         reason += " The arms differ on few of the pilot's items, so the size is rough."
     return reason

@@ -12,8 +12,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from nnassay._errors import InputError
-from nnassay.assays.compare._claims import CompareConfig
-from nnassay.assays.compare._inputs import LABELS, SUMMARY, LongTable
+from nnassay.assays.compare._claims import CompareConfig, Design, picked, some, typed
+from nnassay.assays.compare._inputs import LABELS, STEPS, SUMMARY, LongTable
+from nnassay.assays.compare._warnings import STATES, unfinished, warnings_for
+from nnassay.data import column_key
 from nnassay.evidence import Role, schema
 from nnassay.report import listed
 
@@ -25,14 +27,13 @@ _DEFAULTS = {"stratum": "all", "metric": "value", "split": "test"}
 # How R and pandas write a missing number. An item may well be called "NA".
 _NO_NUMBER = {"na", "n/a", "nan", "none", "null", "<na>", "-"}
 _NUMBER = re.compile(r"[+-]?(\d{1,40}([.,]\d{0,40})?|[.,]\d{1,40})(e[+-]?\d{1,2})?", re.I | re.A)
-_STEPS = re.compile(r"(.*[_/])?(epoch|(time)?step|iteration|iter|checkpoint)s?(_num|_idx)?")
 _RUNS = re.compile(r"(.*[_/])?(run|checkpoint|ckpt|model|fold|trial|replicate)s?(_(id|name))?")
 # A column groups rows once a row's group has this mean size, which chance ties stay below.
 _CROWDED = {"row": 1.5, "item": 1.5, "seed": 2, "cluster": 2}
 
 
-def evidence_from(long: LongTable, config: CompareConfig) -> tuple[pd.DataFrame, list[str]]:
-    """The evidence, and notes on anything in the table that will not be judged."""
+def evidence_from(long: LongTable, config: CompareConfig) -> tuple[pd.DataFrame, Design, list[str]]:
+    """The evidence, its design, and notes on how the table was read."""
     optional = [name for name in ("cluster", "repeat") if name in long.cells]
     evidence = pd.DataFrame({"arm": _labels(long, "arm"), "value": long.cells["value"]})
     for name in [*(each for each in schema().names if each in LABELS), *optional]:
@@ -43,9 +44,12 @@ def evidence_from(long: LongTable, config: CompareConfig) -> tuple[pd.DataFrame,
             raise InputError(f"'{column}' is empty throughout. Fill it in, or leave out --{name}.")
     _check_summaries(evidence, long, overall=config.overall)
     evidence["role"] = _roles(evidence["arm"], long, config)
-    evidence = _of_metrics(evidence[[*schema().names, *optional]], config.metric)
+    evidence = evidence[[*schema().names, *optional]]
+    if config.metric:
+        wanted = picked(evidence["metric"].unique().tolist(), config.metric)
+        evidence = evidence[evidence["metric"].isin(wanted)].copy()
     notes = list(long.notes)
-    unused = [*long.others.columns]
+    unused = [*long.others.columns, *long.scores]
     if "role" in long.cells and config.baseline + config.null + config.treatment:
         notes.append("The roles come from the flags, and the column 'role' was not used.")
     if unused:
@@ -55,21 +59,42 @@ def evidence_from(long: LongTable, config: CompareConfig) -> tuple[pd.DataFrame,
             [f"The only split is '{splits[0]}', so it was judged."] if splits[0] != "test" else []
         )
         evidence["split"] = "test"
-    if "cluster" in evidence:
-        evidence["item"] = _within_clusters(evidence, long)
+    if config.nested and _recur_in_clusters(evidence):
+        _check_filled(evidence, "cluster", long)
+        evidence["item"] = (evidence["cluster"] + "/").fillna("") + evidence["item"]
     judged = evidence[evidence["split"] == "test"]
     if judged.empty:
         raise InputError(f"The splits are {listed(splits)}, and none is named test. Name one so.")
     if len(judged) < len(evidence):
         notes.append(f"Only the test split was judged: {len(judged)} of {len(evidence)} rows.")
-    if config.overall and "cluster" not in judged and _share_items(judged):
+    design = _design(judged, long, config)
+    if design.crossed:
         notes.append(
-            "The overall finding takes items of one name in two strata for different items. If "
+            "Items of one name in several clusters were taken as one item, as a question is under "
+            "several templates. If the items are only numbered afresh in each cluster, add "
+            "--nested, which gives a narrower interval."
+        )
+    if design.may_share_items and "cluster" not in judged and judged["item"].notna().any():
+        notes.append(
+            "The overall interval takes items of one name in two strata for different items. If "
             "they are the same, as under several prompts, name their column with --cluster."
         )
-    _check_units(judged, long)
-    _check_unused_columns(judged, long)
-    return evidence.reset_index(drop=True), notes
+    _check_units(judged, long, crossed=design.crossed)
+    _check_unused_columns(judged, long, overall=config.overall)
+    return evidence.reset_index(drop=True), design, [*notes, *warnings_for(judged, long)]
+
+
+def _design(judged: pd.DataFrame, long: LongTable, config: CompareConfig) -> Design:
+    steps = False
+    if "repeat" in judged and long.tables:
+        # Under any other name, a run's repeats are steps if the arm's other runs have them too.
+        of_runs = judged["item"].isna().all() and "cluster" not in judged
+        recur = not _determines(
+            _joint(*_codes(judged, [*_ARM, "repeat"])), *_codes(judged, ["seed"])
+        )
+        steps = bool(STEPS.fullmatch(column_key(config.repeat or "")) or (of_runs and recur))
+    may_share = config.overall and not config.nested and _may_share_items(judged)
+    return Design(_recur_in_clusters(judged), steps, may_share, long.lower_is_better, long.wide)
 
 
 def _labels(long: LongTable, name: str) -> pd.Series:
@@ -141,7 +166,7 @@ def _roles(arms: pd.Series, long: LongTable, config: CompareConfig) -> pd.Series
     if not any(named.values()) and not long.first:
         raise InputError(
             f"There is no column 'role', and no baseline is named. Name one of "
-            f"{_some(found)} with --baseline."
+            f"{some(found)} with --baseline."
         )
     named[Role.BASELINE] = config.baseline or tuple(map(_text, long.first))
     given: dict[str, str] = {}
@@ -149,15 +174,11 @@ def _roles(arms: pd.Series, long: LongTable, config: CompareConfig) -> pd.Series
         for name in map(_text, names):
             alike = [arm for arm in found if _same(arm.casefold()) == _same(name.casefold())]
             if name not in found and len(alike) != 1:
-                raise InputError(f"There is no arm '{name}'. Use one of {_some(found)}.")
+                raise InputError(f"There is no arm '{name}'. Use one of {some(found)}.")
             if given.setdefault(name if name in found else alike[0], role.value) != role:
                 raise InputError(f"The arm '{name}' is given two roles. Give each arm one.")
     rest = Role.DIAGNOSTIC if config.treatment else Role.TREATMENT
     return arms.map({arm: given.get(arm, rest.value) for arm in found}).astype("string")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
 
 
 def _check_roles(arms: pd.Series, roles: pd.Series, long: LongTable) -> None:
@@ -172,29 +193,13 @@ def _check_roles(arms: pd.Series, roles: pd.Series, long: LongTable) -> None:
             )
 
 
-def _of_metrics(evidence: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
-    """A name picks that metric or, failing that, the metric under each of its filters."""
-    found, kept = evidence["metric"].unique().tolist(), []
-    for name in wanted:
-        exact = [each for each in found if each in (name, name.removesuffix(",none"))]
-        if not (own := exact or [each for each in found if each.partition(",")[0] == name]):
-            raise InputError(f"There is no metric '{name}'. Use one of {_some(found)}.")
-        kept += own
-    return evidence[evidence["metric"].isin(kept)].copy() if wanted else evidence
-
-
-def _within_clusters(evidence: pd.DataFrame, long: LongTable) -> pd.Series:
-    """Items that are numbered afresh in each cluster get its name too."""
-    items, clusters = evidence["item"], evidence["cluster"]
-    item = _joint(*_codes(evidence, ["split", *_ARM, "item"]))
-    if items.isna().all() or _determines(item, clusters.factorize()[0]):
-        return items
-    if clusters.isna().any():
-        raise InputError(
-            f"{long.place(clusters.isna().idxmax())}: the cluster is empty, and items are told "
-            "apart by theirs. Fill it in."
-        )
-    return clusters + "/" + items
+def _recur_in_clusters(rows: pd.DataFrame) -> bool:
+    """Whether an arm has an item of one name in several clusters."""
+    if "cluster" not in rows or (rows := rows.dropna(subset="item")).empty:
+        return False
+    return not _determines(
+        _joint(*_codes(rows, ["split", *_ARM, "item"])), *_codes(rows, ["cluster"])
+    )
 
 
 def _check_summaries(evidence: pd.DataFrame, long: LongTable, *, overall: bool) -> None:
@@ -209,22 +214,29 @@ def _check_summaries(evidence: pd.DataFrame, long: LongTable, *, overall: bool) 
                 )
 
 
-def _share_items(judged: pd.DataFrame) -> bool:
+def _may_share_items(judged: pd.DataFrame) -> bool:
+    if judged[[unit for unit in (*_UNITS, "cluster") if unit in judged]].isna().all(axis=1).any():
+        return True
     rows = judged.dropna(subset="item")
     return not rows.empty and not _determines(*_codes(rows, ["item", "stratum"]))
 
 
-def _check_units(judged: pd.DataFrame, long: LongTable) -> None:
-    units = [unit for unit in _UNITS if unit in judged]
+def _check_filled(rows: pd.DataFrame, unit: str, long: LongTable) -> None:
+    arm, labelled = _joint(*_codes(rows, ["split", *_ARM])), rows[unit].notna()
+    if (blank := (np.bincount(arm, labelled) > 0)[arm] & ~labelled).any():
+        row = blank.idxmax()
+        raise InputError(
+            f"{long.place(row)}: the {unit} is empty, though other rows of the arm "
+            f"'{rows.at[row, 'arm']}' have one. Fill it in."
+        )
+
+
+def _check_units(judged: pd.DataFrame, long: LongTable, *, crossed: bool) -> None:
+    units = [unit for unit in (*_UNITS, *(["cluster"] if crossed else [])) if unit in judged]
     arm, labelled = _joint(*_codes(judged, _ARM)), judged[units].notna()
     for unit in units:
-        blank = (np.bincount(arm, labelled[unit]) > 0)[arm] & ~labelled[unit]
-        if blank.any():
-            row = blank.idxmax()
-            raise InputError(
-                f"{long.place(row)}: the {unit} is empty, though other rows of the arm "
-                f"'{judged.at[row, 'arm']}' have one. Fill it in."
-            )
+        if labelled[unit].nunique() > 1:
+            _check_filled(judged, unit, long)
     # With no unit at all, rows are independent replicates. With one, a repeat is unexplained.
     cell = _joint(arm, *_codes(judged, units))
     repeats = pd.Series(cell, judged.index).duplicated() & labelled.any(axis=1)
@@ -244,29 +256,35 @@ def _check_units(judged: pd.DataFrame, long: LongTable) -> None:
         )
 
 
-def _check_unused_columns(judged: pd.DataFrame, long: LongTable) -> None:
+def _check_unused_columns(judged: pd.DataFrame, long: LongTable, *, overall: bool) -> None:
     """Refuses a column by which rows that would count as independent may not be so."""
     if long.others.empty:
         return
     scope = _joint(*_codes(judged, _ARM[:2]))
-    arm = _joint(scope, *_codes(judged, ["arm"]))
+    arm, alike = _joint(scope, *_codes(judged, ["arm"])), _joint(*_codes(judged, _ARM[1:]))
     units = [unit for unit in (*_UNITS, "cluster") if unit in judged]
     bare = judged[units].isna().all(axis=1).to_numpy()
     named = [unit for unit in ("seed", "item") if judged[unit].notna().any()]
     if "cluster" in judged and judged["cluster"].notna().any():
-        named = ["cluster"]
+        named = [*(unit for unit in named if unit != "item"), "cluster"]
     for name in long.others:
         cells = long.others[name].loc[judged.index]
-        column = cells.mask(cells.isin([""])).factorize()[0]
+        # A state that only tells which values are lost says nothing of the others.
+        lost = judged["value"].isna() & (name in STATES)
+        column = cells.mask(cells.isin([""]) | lost).factorize()[0]
         firsts = np.unique(_joint(arm, column), return_index=True)[1]
         varies = (np.bincount(arm[firsts], column[firsts] >= 0) > 1)[arm] & (column >= 0)
         own, fault = varies & bare, None
-        if _STEPS.fullmatch(name) and (own.any() or ("row" in long.cells and varies.any())):
+        if STEPS.fullmatch(name) and (own.any() or ("row" in long.cells and varies.any())):
             fault = "seems to number the steps of a run"
         elif own.any() and _crowding(_joint(arm[own], column[own])) >= _CROWDED["row"]:
             fault = "groups an arm's rows"
         elif own.any() and _recurrence(scope[own], arm[own], column[own]) >= 0.5:
             fault = "has labels that recur across arms"
+        elif overall and own.any() and _recurrence(alike[own], arm[own], column[own]) >= 0.5:
+            fault = "has labels that recur across strata"
+        elif "cluster" in named and _names_items(judged[varies], arm[varies], column[varies]):
+            fault = "seems to name the same items in several clusters"
         # Runs may hide behind clusters too, which do not nest in them.
         for unit in dict.fromkeys([*named, *(["item"] if _RUNS.fullmatch(name) else [])]):
             labels = judged[unit].factorize()[0]
@@ -274,11 +292,28 @@ def _check_unused_columns(judged: pd.DataFrame, long: LongTable) -> None:
             codes = [each[own] for each in (scope, arm, labels, column)]
             if varies[own].any() and _groups_unit(codes, varies[own], unit, name):
                 fault = f"groups an arm's {unit}s"
+        if fault and (said := unfinished(cells[~lost])):
+            raise InputError(f"{said} Otherwise add --ignore {typed(name)}.")
         if fault:
             raise InputError(
                 f"The column '{name}' {fault}, so the rows may not be independent. "
-                f"{_what_is(name)}; or, if it has no bearing, --ignore {_typed(name)}."
+                f"{_what_is(name)}; or, if it has no bearing, --ignore {typed(name)}."
             )
+
+
+def _names_items(rows: pd.DataFrame, arm: Codes, column: Codes) -> bool:
+    """Whether each of many clusters has each label once, for an item that is named otherwise."""
+    if rows.empty:
+        return False
+    cluster, item = _codes(rows, ["cluster", "item"])
+    held = _joint(arm, item) if item.min() >= 0 else np.arange(len(rows))
+    firsts = np.unique(held, return_index=True)[1]
+    return (
+        _determines(held, column)
+        and _determines(_joint(arm, cluster, column), held)
+        and _crowding(_joint(arm[firsts], cluster[firsts])) >= _CROWDED["cluster"]
+        and _crowding(_joint(arm[firsts], column[firsts])) >= _CROWDED["cluster"]
+    )
 
 
 def _groups_unit(codes: Sequence[Codes], varies: NDArray[np.bool_], unit: str, name: str) -> bool:
@@ -301,16 +336,12 @@ def _groups_unit(codes: Sequence[Codes], varies: NDArray[np.bool_], unit: str, n
 
 
 def _what_is(column: str) -> str:
-    name = _typed(column)
+    name = typed(column)
     return (
         f"Say what it is: --seed {name} for training runs, --item {name} for test items, "
         f"--cluster {name} for items that belong together, --repeat {name} for the steps of a run "
         f"or several answers to an item, --stratum {name} to judge each apart"
     )
-
-
-def _typed(column: str) -> str:
-    return column if re.fullmatch(r"[\w./]+", column) else repr(column)
 
 
 def _codes(rows: pd.DataFrame, names: Sequence[str]) -> list[Codes]:

@@ -69,6 +69,7 @@ def claims_for(chosen: Collection[str]) -> list[Claim]:
             _claim(covers, design, effect, COVERED, LEAST_COVERAGE, subject="coverage")
             for design in designs
             for effect in (NONE, PLANTED)
+            if DESIGNS[design].covers
         ),
         *(_claim(keeps, each, PLANTED, SUPPORTED, -MOST_POWER_LOST, **power) for each in designs),
         *(
@@ -80,6 +81,11 @@ def claims_for(chosen: Collection[str]) -> list[Claim]:
                 (UNWARNED, "the rate of false support with no warning"),
                 (COVERED, "coverage"),
             )
+        ),
+        *(
+            _claim(OUT_OF_SCOPE, name, NONE, COVERED, 0, kind="estimate", subject="coverage")
+            for name in designs
+            if not DESIGNS[name].covers
         ),
     ]
 

@@ -6,7 +6,7 @@ on the claimed side of the margin.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -19,6 +19,9 @@ from nnassay.studies.verdicts._tables import Tables, Values
 from nnassay.verdicts import Overall
 
 _SEEDS, _ITEMS, _BOTH = ("seed",), ("item",), ("seed", "item")
+_CROSSED = ("cluster", "item")
+
+Missing = Literal["worst", "drop"] | None
 
 
 def seeds(rng: Generator, count: int, effect: float, *, n: int, claims: int = 1) -> Tables:
@@ -195,6 +198,37 @@ def crossed_clusters(rng: Generator, count: int, effect: float) -> Tables:
     )
 
 
+def templates(rng: Generator, count: int, effect: float) -> Tables:
+    """40 yes/no questions under each of 6 templates. Either can favour an arm."""
+    favour = rng.uniform(-0.05, 0.05, (count, 6, 1)) + rng.uniform(-0.25, 0.25, (count, 1, 40))
+    ours, base = _yes_no(rng, 0.4 + effect + favour), _yes_no(rng, 0.4 - favour)
+    usual = bootstrap(rng, (ours - base).reshape(count, -1), effect)
+    return Tables(_pair(_CROSSED, ours, base), effect, textbook.quasi_f(ours - base), usual)
+
+
+def ragged_templates(rng: Generator, count: int, effect: float) -> Tables:
+    """Normal scores under 12 templates. All have the same 8 questions, and 3 more of their own."""
+    asked = np.hstack([np.ones((12, 8)), np.eye(12).repeat(3, axis=1)]) > 0
+    ours, base = (
+        gain
+        + rng.normal(0, 0.2, (count, 12, 1))
+        + rng.normal(0, 0.5, (count, 1, 44))
+        + rng.normal(0, 0.5, (count, 12, 44))
+        for gain in (effect, 0)
+    )
+    gains = (ours - base)[:, asked]
+    arms = [arm._replace(absent=~asked) for arm in _pair(_CROSSED, ours, base)]
+    found = textbook.cluster_robust_t(gains, asked.nonzero()[1])
+    return Tables(arms, effect, found, bootstrap(rng, gains, effect))
+
+
+def renumbered(rng: Generator, count: int, effect: float) -> Tables:
+    """30 passages of 8 yes/no items, which are numbered afresh in each and so taken as crossed."""
+    tables = clusters(rng, count, effect, sizes=[8] * 30, yes_no=True)
+    ours, base = (arm.values.reshape(count, 30, 8) for arm in tables.arms)
+    return Tables(_pair(_CROSSED, ours, base), effect, tables.textbook, tables.usual)
+
+
 def repeats(rng: Generator, count: int, effect: float) -> Tables:
     """5 yes/no answers to each of 40 items, which an arm mostly has all right or all wrong."""
     ours, base = (
@@ -231,6 +265,64 @@ def crashed_seeds(rng: Generator, count: int, effect: float) -> Tables:
     found = textbook.paired_t(np.where(np.isnan(ours), lowest, ours) - base)
     usual = bootstrap(rng, ours - base, effect)
     return Tables(_pair(_SEEDS, ours, base), effect, found, usual, claim={"missing": "worst"})
+
+
+def absent_seeds(rng: Generator, count: int, effect: float, *, missing: Missing) -> Tables:
+    """Normal scores on 10 seeds of each arm's own. The treatment's worst, 3 in 10, have no row."""
+    luck, base = rng.normal(size=(2, count, 10))
+    # Two runs are left at least, or there is no interval to judge.
+    lost = (luck < -0.52) & (luck < np.sort(luck)[:, -2:-1])
+    ours = Values(Role.TREATMENT, _SEEDS, luck + effect, lost)
+    lowest = np.nanmin([ours.seen, base], axis=(0, 2))[:, None]
+    return Tables(
+        [ours, Values(Role.BASELINE, _SEEDS, base)],
+        effect,
+        textbook.welch(np.where(lost, lowest, ours.values), base),
+        bootstrap(rng, ours.seen - base, effect),
+        unshared=True,
+        claim=_lacking(missing),
+    )
+
+
+def absent_answers(
+    rng: Generator, count: int, effect: float, *, missing: Missing, unit: str
+) -> Tables:
+    """5 yes/no answers to each of 40 items, as repeats or from seeds of each arm's own.
+
+    After an item's first answer, 4 in 10 of the treatment's wrong ones have no row.
+    """
+    chance = rng.uniform(0.2, 0.6, (count, 1, 40)).repeat(5, axis=1)
+    right, base = _yes_no(rng, chance + effect), _yes_no(rng, chance)
+    lost = (right == 0) & (rng.random(right.shape) < 0.4) & (np.arange(5) > 0)[:, None]
+    ours = Values(Role.TREATMENT, (unit, "item"), right, lost)
+    gains = right - base
+    return Tables(
+        [ours, Values(Role.BASELINE, ours.units, base)],
+        effect,
+        textbook.quasi_f(gains) if unit == "seed" else textbook.paired_t(gains.mean(axis=1)),
+        bootstrap(rng, np.nanmean(ours.seen, axis=1) - base.mean(axis=1), effect),
+        unshared=unit == "seed",
+        claim=_lacking(missing),
+    )
+
+
+def cut_short(rng: Generator, count: int, effect: float, *, missing: Missing) -> Tables:
+    """5 seeds whose scores rise over 20 steps. The baseline's runs end after 8 to 16 of them."""
+    ours, base = (
+        gain + np.arange(20) / 2 + rng.normal(size=(count, 5, 1)) + rng.normal(size=(count, 5, 20))
+        for gain in (effect, 0)
+    )
+    ended = np.arange(20) >= rng.integers(8, 17, (count, 5, 1))
+    arms = _pair(("seed", "repeat"), ours, base)
+    arms[1] = arms[1]._replace(absent=ended)
+    common = np.where(ended.any(axis=1, keepdims=True), np.nan, ours - base)
+    return Tables(
+        arms,
+        effect,
+        textbook.paired_t(np.nanmean(common, axis=2)),
+        bootstrap(rng, ours.mean(axis=2) - np.nanmean(arms[1].seen, axis=2), effect),
+        claim=_lacking(missing) | {"steps": True},
+    )
 
 
 def strata(rng: Generator, count: int, effect: float) -> Tables:
@@ -275,6 +367,21 @@ def overall(
         claim={
             "overall": Overall(strata=names, weights=weights or "equal", generalize=not weights)
         },
+    )
+
+
+def prompts(rng: Generator, count: int, effect: float) -> Tables:
+    """Normal scores of one test of 30 items under 4 prompts, which are strata."""
+    ours, base = (
+        gain + rng.normal(size=(count, 1, 30)) + rng.normal(0, 0.5, (count, 4, 30))
+        for gain in (effect, 0)
+    )
+    return Tables(
+        _pair(("stratum", "item"), ours, base),
+        effect,
+        textbook.paired_t((ours - base).mean(axis=1)),
+        bootstrap(rng, (ours - base).reshape(count, -1), effect),
+        claim={"overall": Overall(strata=(*"0123",), may_share_items=True)},
     )
 
 
@@ -326,6 +433,10 @@ def _repeated(rng: Generator, unit: str, ours: Floats, base: Floats, truth: floa
     return Tables(_pair((unit, "repeat"), ours, base), truth, found, usual)
 
 
+def _lacking(missing: Missing) -> dict[str, Any]:
+    return {"may_lack_rows": True, "missing": missing}
+
+
 def _yes_no(rng: Generator, chance: Floats) -> Floats:
     return (rng.random(chance.shape) < chance).astype(float)
 
@@ -344,11 +455,14 @@ class Design(NamedTuple):
 
     Attributes:
         in_scope: False where no method can bound false support. Only that rate is measured there.
+        covers: False where the rows can be read in two ways and no flag says which is right. The
+            verdict allows for both, and the interval is that of the other reading.
     """
 
     simulate: Callable[[Generator, int, float], Tables]
     effect: float = 0.0
     in_scope: bool = True
+    covers: bool = True
 
 
 _UNEQUAL = (2, 3, 5, 10, 20, 40)
@@ -378,14 +492,30 @@ DESIGNS = {
     "6 unequal clusters": Design(partial(clusters, sizes=_UNEQUAL, yes_no=False), 1.1),
     "6 unequal clusters, yes/no": Design(partial(clusters, sizes=_UNEQUAL, yes_no=True), 0.4),
     "5 seeds x clusters": Design(crossed_clusters, 0.8),
+    "templates x questions": Design(templates, 0.17),
+    "templates x questions, ragged": Design(ragged_templates, 0.55),
+    "clusters taken as crossed": Design(renumbered, 0.15),
     "repeated answers": Design(repeats, 0.22),
     "a row a step": Design(steps, 2.1),
     "lost items": Design(lost_items, 0.18),
     "crashed seeds": Design(crashed_seeds, 4.0),
+    "absent seeds": Design(partial(absent_seeds, missing="worst"), 4.0),
+    "absent seeds, no flag": Design(partial(absent_seeds, missing=None), 4.0, covers=False),
+    "absent answers": Design(partial(absent_answers, missing="worst", unit="repeat"), 0.125),
+    "absent answers, no flag": Design(
+        partial(absent_answers, missing=None, unit="repeat"), 0.125, covers=False
+    ),
+    "absent items": Design(partial(absent_answers, missing="worst", unit="seed"), 0.2),
+    "absent items, no flag": Design(
+        partial(absent_answers, missing=None, unit="seed"), 0.2, covers=False
+    ),
+    "runs cut short": Design(partial(cut_short, missing="drop"), 2.2),
+    "runs cut short, no flag": Design(partial(cut_short, missing=None), 2.2, covers=False),
     "10 strata at once": Design(strata, 1.2),
     "overall, equal weights": Design(partial(overall, weights="equal"), 0.125),
     "overall, by size": Design(partial(overall, weights="size"), 0.09),
     "overall, tasks like these": Design(partial(overall, weights=None), 0.18),
+    "overall, one test, no flag": Design(prompts, 0.7, covers=False),
     "no worse, 5 seeds": Design(no_worse, 2.1),
     "equivalent, yes/no": Design(partial(equivalent, yes_no=True), 0.05),
     "equivalent, 5 seeds": Design(partial(equivalent, yes_no=False), 2.4),

@@ -28,7 +28,7 @@ _MEANINGS = {
     "rarely-false": f"A false claim is supported less than {words.MOST_FALSE:.0%} of the time.",
     "covers": f"The 95% interval holds the truth more than {words.LEAST_COVERAGE:.0%} of the time.",
     "keeps-power": f"Power is less than {words.MOST_POWER_LOST:g} below the textbook test's.",
-    words.OUT_OF_SCOPE: "No interval holds in these designs, so they have no target.",
+    words.OUT_OF_SCOPE: "No interval holds in these designs, so these rates have no target.",
 }
 _OFFSETS = {words.OURS: -0.27, words.TEXTBOOK: 0.0, words.USUAL: 0.27}
 
@@ -37,6 +37,8 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     rates = judgement.arms.rename(columns={"stratum": "design"})
     power = judgement.contrasts.rename(columns={"stratum": "design"})
     drawn = rates[rates["design"].isin(power["design"])]
+    targets = {claim.scope["stratum"] for claim in judgement.claims if claim.name == "covers"}
+    drawn = drawn[(drawn["metric"] != words.COVERED) | drawn["design"].isin(targets)]
 
     def panel(title: str, effect: str, metric: str, target: float | None) -> _Rates:
         return _Rates(title, matching(drawn, {"effect": effect, "metric": metric}), target)
@@ -46,7 +48,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
         panel("Power", words.PLANTED, words.SUPPORTED, None),
         panel("Coverage with no effect", words.NONE, words.COVERED, words.LEAST_COVERAGE),
         panel("Coverage with an effect", words.PLANTED, words.COVERED, words.LEAST_COVERAGE),
-    ]
+    ][: 4 if targets else 2]
     lost = _Rates("Our power minus the textbook test's", power, -words.MOST_POWER_LOST)
     figures = ["estimate", "low", "high", "n"]
     return Page(

@@ -44,6 +44,12 @@ def paired_t(gains: Floats) -> Bools:
     return p.min(axis=1) * p.shape[1] <= _LEVEL
 
 
+def welch(ours: Floats, base: Floats) -> Bools:
+    """Welch's test on (tables, seeds)."""
+    found = stats.ttest_ind(ours, base, axis=1, equal_var=False, alternative="greater")
+    return np.asarray(found.pvalue <= _LEVEL)
+
+
 def mcnemar(gains: Floats, margin: float = 0.0) -> Bools:
     """McNemar's test on paired yes/no items, in Nam's form for a margin."""
     n, wins, losses = gains.shape[1], (gains > 0).sum(axis=1), (gains < 0).sum(axis=1)

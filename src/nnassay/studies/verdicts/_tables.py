@@ -28,11 +28,20 @@ class Answers(NamedTuple):
 
 
 class Values(NamedTuple):
-    """One arm's values, with an axis for the tables and then one for each of `units`."""
+    """One arm's values, with an axis for the tables and then one for each of `units`.
+
+    Attributes:
+        absent: The values that get no row.
+    """
 
     role: Role
     units: tuple[str, ...]
     values: Floats
+    absent: Bools | bool = False
+
+    @property
+    def seen(self) -> Floats:
+        return np.where(self.absent, np.nan, self.values)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class Tables:
         textbook: Whether the textbook's test supports a claim.
         usual: What the usual practice answers.
         nested: Whether each seed has items of its own.
+        unshared: Whether each arm has seeds of its own.
         groups: Each item's `cluster` or `stratum`. Unless the claim is overall, each stratum has
             its own, and support counts only where it survives the correction across strata.
         claim: The claims' other fields.
@@ -56,6 +66,7 @@ class Tables:
     usual: Answers
     margin: float = 0.0
     nested: bool = False
+    unshared: bool = False
     groups: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     claim: Mapping[str, Any] = field(default_factory=dict)
 
@@ -98,7 +109,9 @@ class Tables:
                 baselines=named[Role.BASELINE],
                 nulls=named[Role.NULL],
                 margin=self.margin,
-                units=tuple(unit for unit in self.arms[0].units if unit != "repeat"),
+                units=tuple(
+                    unit for unit in self.arms[0].units if unit not in ("repeat", "stratum")
+                ),
                 **self.claim,
             )
             for scope in [{"stratum": name} for name in apart] or [{}]
@@ -106,11 +119,16 @@ class Tables:
         ]
 
     def _rows(self, place: int, names: list[str]) -> pd.DataFrame:
-        _, units, values = self.arms[place]
+        _, units, values, absent = self.arms[place]
         table, *axes = (axis.ravel() for axis in np.indices(values.shape))
         labels = dict(zip(units, axes, strict=True))
         labels |= {name: pd.Index(own).take(labels["item"]) for name, own in self.groups.items()}
+        if "stratum" in units:
+            labels["stratum"] = labels["stratum"].astype(str)
         if self.nested:
             labels["item"] += labels["seed"] * values.shape[-1]
+        if self.unshared:
+            labels["seed"] += place * values.shape[1]
         columns = {"arm": str(place), "metric": "value", "table": pd.Index(names).take(table)}
-        return pd.DataFrame({**columns, DRAW: np.nan, **labels, "value": values.ravel()})
+        rows = pd.DataFrame({**columns, DRAW: np.nan, **labels, "value": values.ravel()})
+        return rows[~np.broadcast_to(absent, values.shape).ravel()]
