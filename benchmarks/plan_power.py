@@ -3,12 +3,11 @@
     python benchmarks/plan_power.py
 
 For each design, 200 pilots are drawn and planned from. Each plan is then run 5 times, with the
-planned effect as the truth, and judged by `nnassay.compare`. Prints one JSON line for each design,
-and another for the cautious size of a small pilot.
+planned effect as the truth, and judged by `nnassay.compare`. Prints one JSON line for each design.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,13 +53,15 @@ DESIGNS = {
     "yes/no items": Design(yes_no, "item", 200, 0.07),
     "scored items": Design(scores, "item", 50, 0.35),
     "clusters": Design(passages, "cluster", 30, 0.15),
+    "10 clusters": Design(passages, "cluster", 10, 0.15),
     "30 seeds": Design(seeds, "seed", 30, 1.2),
     "10 seeds": Design(seeds, "seed", 10, 1.2),
     "5 seeds": Design(seeds, "seed", 5, 1.2),
+    "3 seeds": Design(seeds, "seed", 3, 1.2),
 }
 
 
-def measured(design: Design) -> Iterator[dict[str, object]]:
+def measured(design: Design) -> dict[str, object]:
     """Each run is a stratum, and so is judged apart."""
     rng = np.random.default_rng(0)
     keywords = {"baseline": "base", "treatment": "ours"}
@@ -72,16 +73,14 @@ def measured(design: Design) -> Iterator[dict[str, object]]:
         return pd.DataFrame(columns | {"stratum": strata})
 
     plan = nnassay.plan(runs([design.pilot] * PILOTS), design.effect, **keywords)
-    for kind in ("needed", "cautious") if plan.sizes[0].cautious else ("needed",):
-        sizes = [getattr(size, kind)[design.unit] for size in plan.sizes]
-        findings = nnassay.compare(runs(sizes * RUNS), **keywords).findings
-        power = float(np.mean([each.verdict == "supported" for each in findings]))
-        low, median, high = np.quantile(sizes, [0.1, 0.5, 0.9], method="nearest").tolist()
-        yield {"size": kind, "p10": low, "median": median, "p90": high, "power": power}
+    sizes = [size.needed[design.unit] for size in plan.sizes]
+    findings = nnassay.compare(runs(sizes * RUNS), **keywords).findings
+    power = float(np.mean([each.verdict == "supported" for each in findings]))
+    low, median, high = np.quantile(sizes, [0.1, 0.5, 0.9], method="nearest").tolist()
+    return {"p10": low, "median": median, "p90": high, "power": power}
 
 
 if __name__ == "__main__":
     for name, design in DESIGNS.items():
         head = {"design": name, "pilot": design.pilot, "effect": design.effect}
-        for figures in measured(design):
-            print(json.dumps(head | figures), flush=True)
+        print(json.dumps(head | measured(design)), flush=True)
