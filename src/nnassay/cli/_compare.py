@@ -101,7 +101,7 @@ def compare(
     decimal: shared.Decimal = None,
     require: shared.Require = None,
 ) -> None:
-    """In any tool's results, is a method better, or no worse?
+    """Is the difference in my results real?
 
     A table needs no flags if its columns are arm, role and value, with any of seed, item, cluster,
     repeat, draw and stratum. A role is treatment, baseline, null, positive or diagnostic.
@@ -117,7 +117,8 @@ def compare(
     from nnassay.assays import compare as assay
 
     if claim in assay.CLAIMS:
-        check_required(require, [assay.CLAIMS[claim]])
+        lacking = {name: f"--claim {own}" for own, name in assay.CLAIMS.items() if own != claim}
+        check_required(require, [assay.CLAIMS[claim]], lacking)
     result = assay.compare(**keywords)
     print(printable(assay.understood(result.evidence)))
     conclude(result, out, require)

@@ -26,7 +26,9 @@ _DATE = r"\d{4}-\d\d-\d\dT[\d.-]+?"
 _SAMPLES = re.compile(rf"samples_(?P<task>.+)_(?P<date>{_DATE})\.jsonl")
 _RESULTS = re.compile(rf".*_(?P<date>{_DATE})\.json")
 _STARTS = {
-    "samples": re.compile(rb'\W*"doc_id".*"(doc|resps|doc_hash)"', re.S),
+    "samples": re.compile(
+        rb'\W*"doc_id".*"(doc|resps|doc_hash)"|(?=.*"doc_id").*"filtered_resps"', re.S
+    ),
     "results": re.compile(rb'\W*"results":\s*\{.*?(_stderr,|"alias")', re.S),
     "inspect": re.compile(rb'\W*"version":\s*\d+,\s*"status"'),
 }

@@ -18,6 +18,7 @@ REPEAT = "repeat"
 """The optional column that numbers several answers to one item, or the steps of one run."""
 
 _STEP = re.compile(r"\D*(\d+([.,]\d+)?([eE][+-]?\d+)?)\D*", re.A)
+_THOUSANDS = re.compile(r"\d+|[1-9]\d{0,2}([.,'\s]\d{3})+")
 
 
 def matching(rows: pd.DataFrame, scope: Mapping[str, object]) -> pd.DataFrame:
@@ -89,7 +90,10 @@ class Scopes:
 
     @cached_property
     def _steps(self) -> stats.Floats:
-        found = (_STEP.fullmatch(str(name)) for name in self._labels[REPEAT].names)
+        names = [*map(str, self._labels[REPEAT].names)]
+        if all(map(_THOUSANDS.fullmatch, names)):
+            names = [re.sub(r"\D", "", name) for name in names]
+        found = map(_STEP.fullmatch, names)
         return np.array([float(own[1].replace(",", ".")) if own else np.nan for own in found])
 
     def _labelled(self, unit: str, places: NDArray[np.intp]) -> stats.Labels:

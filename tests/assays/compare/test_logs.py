@@ -185,6 +185,14 @@ def test_inspects_epochs_errors_and_clusters(tmp_path, form):
             nnassay.compare([base, path])
 
 
+def test_a_renamed_log_with_its_keys_sorted_is_known(home):
+    for arm in ("base", "tuned"):
+        lines = map(json.loads, samples(home, arm).read_text().splitlines())
+        (home / f"{arm}.jsonl").write_text("\n".join(json.dumps(x, sort_keys=True) for x in lines))
+    (found,) = nnassay.compare([home / "base.jsonl", home / "tuned.jsonl"], metric="acc").findings
+    assert found.low == compared(home, metric="acc").findings[1].low
+
+
 def test_half_a_character_in_an_answer_is_no_damage(home):
     expected = compared(home).findings
     rewrite(samples(home), lambda lines: (x.replace("{", '{"said": "\\ud83d", ', 1) for x in lines))

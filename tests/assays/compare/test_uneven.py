@@ -102,13 +102,13 @@ def test_a_null_whose_draws_lack_their_right_answers_is_not_beaten():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("form", ["{}00", "checkpoint-{}00"])
+@pytest.mark.parametrize("form", ["{}", "checkpoint-{}", "{:,}"])
 def test_runs_that_went_on_longer_are_no_better(shared, form):
     ours, base = np.arange(20) + np.random.default_rng(0).normal(size=(2, 5, 20))
     rows = (tables.two_arms if shared else lambda pair, units: runs(*pair, units))(
         (ours, base[:, :10]), ("seed", "step")
     )
-    rows["step"] = rows["step"].map(form.format)
+    rows["step"] = (rows["step"] * 100).map(form.format)
     assert last(rows, repeat="step", uneven=True).verdict == "supported"
     for missing in (None, "worst"):
         found = last(rows, repeat="step", missing=missing)
@@ -215,6 +215,7 @@ def test_runs_that_every_task_shares_are_asked_about():
         (runs(np.tile(NORMAL, 2), np.tile(NORMAL, 2), ()), "comes 2 times"),
         (runs(NORMAL, NORMAL, ()).assign(item=range(40)), "No two arms share an item"),
         (runs(NORMAL, NORMAL).assign(stratum=[*"a" * 30, *"b" * 10]), "'ours' has no value in b"),
+        (PAIRED.assign(stratum=["Sums", "sums."] * 20), "one stratum, spell it one way"),
         (pd.DataFrame({"base": NORMAL, "ours": NORMAL**3}), "in order"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -375,7 +375,8 @@ def _paired(
     held = pd.MultiIndex.from_frame(cells[[*keys, "arm"]])
     wanted = items.merge(arms, how="cross")
     lost = wanted[~pd.MultiIndex.from_frame(wanted[[*keys, "arm"]]).isin(held)]
-    for task, own in cells[cells["task"].isin(lost["task"])].groupby("task"):
+    for task, rows in cells[cells["task"].isin(lost["task"])].groupby("task"):
+        own = rows[rows["metric"] == lost["metric"][lost["task"] == task].iloc[0]]
         counts = own.groupby("arm")["item"].nunique().reindex(arms["arm"], fill_value=0)
         shared = int((own.groupby("item")["arm"].nunique() == len(arms)).sum())
         if config.missing == "drop" and not counts.all():

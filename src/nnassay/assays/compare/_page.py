@@ -108,7 +108,8 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
                 "Each treatment minus each control. The p-values are one-sided and taken at the "
                 "margin, so support needs 0.025: p against this control, and p_holm for the whole "
                 "claim after Holm's correction within its stratum"
-                f"{', or across all strata' if several else ''}.",
+                f"{', or across all strata' if several else ''}."
+                f"{' That also allows for absent rows.' if _allows_for_absence(judgement) else ''}",
                 tests,
             ),
         ],
@@ -181,14 +182,15 @@ class _Forest:
             axes.text(-0.02, line, label, transform=side, ha="right", va="center", size=7)
         between = [line + 0.5 for line in range(len(strata) - 1)]
         axes.hlines(between, 0, 1, transform=side, color="#E6E6E6", linewidth=0.5, zorder=0)
-        label = wrapped(_axis(self.claim, ", minus the control's"), 36)
+        label = wrapped(_axis(self.claim, "difference in "), 36)
         axes.set(xlabel=label, ylim=(len(strata) - 0.5, -0.5), yticks=[])
         axes.locator_params(axis="x", nbins=5)
 
 
 def _axis(claim: Claim, of: str = "") -> str:
-    better = {"above": " (higher is better)", "below": " (lower is better)", "within": ""}
-    return f"{claim.metric}{of}{better[claim.direction]}"
+    side = {"above": "higher", "below": "lower"}.get(claim.direction)
+    better = f"({side} is better)".replace(" ", "\N{NO-BREAK SPACE}") if side else ""
+    return f"{of}{claim.metric} {better}".rstrip()
 
 
 def _bars(claim: Claim) -> tuple[float, ...]:
@@ -200,7 +202,7 @@ def _bars(claim: Claim) -> tuple[float, ...]:
 def _gaps(title: str, rows: pd.DataFrame, claims: dict[str, Claim]) -> Intervals:
     claim = claims[rows["metric"].iloc[0]]
     kind = _Band if claim.direction == "within" else Intervals
-    return kind(title, rows, _axis(claim, ", minus the control's"), (_bars(claim)[0], "margin"))
+    return kind(title, rows, _axis(claim, "difference in "), (_bars(claim)[0], "margin"))
 
 
 class _Band(Intervals):
@@ -253,6 +255,10 @@ def _method(judgement: Judgement) -> str:
     )
 
 
+def _allows_for_absence(judgement: Judgement) -> bool:
+    return any(each.allows_for_absence for each in judgement.comparisons)
+
+
 def _allowances(judgement: Judgement) -> Iterator[str]:
     """What was done about rows that could be read in two ways."""
     claims = judgement.claims
@@ -263,7 +269,7 @@ def _allowances(judgement: Judgement) -> Iterator[str]:
         )
     if claims[0].steps and claims[0].missing == "drop":
         yield "Only the steps that all runs spanned were kept."
-    if any(each.allows_for_absence for each in judgement.comparisons):
+    if _allows_for_absence(judgement):
         yield (
             "Where uneven counts suggested that a share q of an arm's runs or rows was absent, a "
             "verdict also had to hold after a shift by the most that their absence could explain: "

@@ -1,6 +1,8 @@
 """Notes on a table that can be judged, and yet may not be what its owner takes it for."""
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,6 +23,7 @@ def warnings_for(judged: pd.DataFrame, long: LongTable) -> Iterator[str]:
     """Each is a way to be misled that the rows alone cannot prove."""
     rows = judged[judged["value"].notna()]
     yield from _early_ends(long.others.loc[rows.index])
+    yield from _spellings(rows)
     yield from _lacking_strata(rows)
     yield from _scales(rows)
     if rows["item"].notna().all() and not rows["item"].duplicated().any():
@@ -59,6 +62,15 @@ def _early_ends(others: pd.DataFrame) -> Iterator[str]:
                     f"The rows come from different steps: '{name}' goes from {steps.min():g} to "
                     f"{steps.max():g}. A run that stopped early is judged by its last value."
                 )
+
+
+def _spellings(rows: pd.DataFrame) -> Iterator[str]:
+    for column in ("arm", "stratum"):
+        alike = defaultdict(list)
+        for name in rows[column].unique():
+            alike[unicodedata.normalize("NFKC", name).casefold().rstrip(". ")].append(repr(name))
+        for names in (each for each in alike.values() if len(each) > 1):
+            yield f"{listed(names)} were kept apart. If they are one {column}, spell it one way."
 
 
 def _lacking_strata(rows: pd.DataFrame) -> Iterator[str]:
