@@ -187,7 +187,8 @@ def _software(page: Page, manifest: Mapping[str, Any]) -> str:
         listed([value] if isinstance(value, str) else value or ())
         for value in (config.get("dtype"), config.get("device"))
     )
-    facts = [f"seed {config['seed']}"] if "seed" in config else []
+    # In `compare`, the setting names a column.
+    facts = [f"seed {config['seed']}"] if isinstance(config.get("seed"), int) else []
     facts += [f"{dtype} arithmetic"] if dtype else []
     facts += [f"the device {device}"] if device else []
     packages = [each for each in ("python", *page.packages, "numpy", "scipy") if each in versions]
