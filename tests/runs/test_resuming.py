@@ -28,6 +28,7 @@ from nnassay.runs import (
     general_layout,
     read_result,
 )
+from nnassay.runs._folder import _changed_claims
 from nnassay.verdicts import Claim
 
 PROBES = {"the arm 'ours'": [0.5, -2.0, 1e-9, None], "the arm 'plain'": [1.0]}
@@ -297,10 +298,18 @@ def test_a_url_is_not_taken_for_a_folder_here(command, tmp_path, monkeypatch):
     assert status == 2 and "is a URL" in said and len(list(tmp_path.iterdir())) == 1
 
 
-def test_a_setting_that_a_release_adds_stops_a_resume_only_if_it_is_set():
-    from nnassay.assays.graft import GraftConfig
+def test_an_unfinished_run_takes_the_details_of_the_code_that_finishes_it(tmp_path):
+    run(tmp_path, details={"prompt": "old"})
+    RunFolder(tmp_path).mark_unfinished()
+    run(tmp_path, details={"prompt": "new"})
+    assert RunFolder(tmp_path).manifest().details == {"prompt": "new"}
 
-    before = Manifest(assay="graft", config={}, hashes={})
-    for value in (GraftConfig().full_grid, True):
-        after = Manifest(assay="graft", config={"full_grid": value}, hashes={})
-        assert bool(list(before.differences(after))) == value
+
+def test_other_words_or_another_scale_for_an_estimate_change_no_claim():
+    def claims(scale="linear", margin=0.0, **words):
+        about = {"arm": "ours", "metric": "score"}
+        condition = Claim(name="part", kind="threshold", margin=margin, **about, **words)
+        return [Claim(name="size", kind="estimate", scale=scale, conditions=[condition], **about)]
+
+    assert not list(_changed_claims(claims(), claims("log-mean", refutation="it falls")))
+    assert list(_changed_claims(claims(), claims(margin=1)))

@@ -34,7 +34,7 @@ _REPORT = ("findings.json", "report.html", "references.bib", "tables/", "figures
 # These may differ between two starts of one run, and leave what was claimed as it was.
 _WORDING = {
     *("subject", "failure", "preflights", "rules", "caveat", "detailed", "leak_warning"),
-    "continuous",
+    *("continuous", "refutation"),
 }
 _MOST_NAMED = 5
 # A `Path` keeps one of the two slashes. One letter is a drive.
@@ -115,7 +115,8 @@ class RunFolder:
             self._write_claims(claims)
         elif changes := list(_changed_claims(self.claims(), claims)):
             self._refuse(changes)
-        if not self.checksums.is_intact("manifest.json"):
+        # The jobs that are left are done by this release, so it must be the one to describe them.
+        if not (stored.finished and self.checksums.is_intact("manifest.json")):
             self._write_manifest(stored, notes=manifest.notes, details=manifest.details)
         return None
 
@@ -420,11 +421,17 @@ def _changed_claims(before: Sequence[Claim], after: Sequence[Claim]) -> Iterator
         yield f"it has {len(before)} claims, and this one has {len(after)}"
         return
     for old, new in zip(before, after, strict=True):
-        # The margin of an exact check may be the model's measured noise, which rounding moves.
-        ignored = _WORDING | {"margin"} if old.kind == "exact" else _WORDING
-        was, now = (each.model_dump(mode="json", exclude=ignored) for each in (old, new))
+        was, now = _substance(old), _substance(new)
         for key in (key for key in was if was[key] != now[key]):
             yield f"the {key} of the claim '{old.name}' was {was[key]!r} and is now {now[key]!r}"
+
+
+def _substance(claim: Claim) -> dict[str, Any]:
+    """What it tests. An estimate tests nothing, so its interval may be drawn on any scale."""
+    # The margin of an exact check may be the model's measured noise, which rounding moves.
+    ignored = {"exact": {"margin"}, "estimate": {"scale"}}.get(claim.kind, set())
+    held = claim.model_dump(mode="json", exclude=_WORDING | ignored)
+    return held | {"conditions": [_substance(each) for each in claim.conditions]}
 
 
 def _whole_rows(path: Path) -> pa.Table | None:

@@ -125,8 +125,6 @@ class Manifest(BaseModel):
             added_or_dropped = self.format < new.format and (key in before) != (key in after)
             if added_or_dropped and _is_default(key, after.get(key), redone=bool(new.probes)):
                 continue
-            if key not in before and after[key] in _defaults(key):
-                continue
             if before.get(key) != after.get(key):
                 yield f"{key} was {before.get(key)!r} and is now {after.get(key)!r}"
         for key in self.hashes:
@@ -190,19 +188,13 @@ def _is_default(name: str, value: Any, *, redone: bool) -> bool:
     Args:
         redone: Whether no old row will be kept. Then a key that no user can set is let through.
     """
-    defaults = _defaults(name)
-    return value in (None, "", [], {}, *defaults) or (not defaults and (redone or value is False))
-
-
-def _defaults(name: str) -> list[Any]:
-    """This setting's default in each assay that has it, as JSON holds it."""
     defaults, kinds = [], [Settings]
     while kinds:
         kind = kinds.pop()
         kinds += kind.__subclasses__()
         if (field := kind.model_fields.get(name)) and not field.is_required():
             defaults.append(to_jsonable_python(field.get_default(call_default_factory=True)))
-    return defaults
+    return value in (None, "", [], {}, *defaults) or (not defaults and (redone or value is False))
 
 
 def _first_difference(

@@ -289,13 +289,15 @@ def _manifest(
             hashes |= {
                 f"{k} of the {part} {holder.name}": v for k, v in model_hashes[holder].items()
             }
+    # Released folders lack `full_grid`, and must not be taken for another run.
+    config = grafts[0].prompts.config
     return Manifest(
         assay="graft",
         config={
             "donor": [donor.name for donor, _ in pairs],
             "recipient": [recipient.name for _, recipient in pairs],
             "task": [task.name for task in tasks],
-            **grafts[0].prompts.config.model_dump(mode="json"),
+            **config.model_dump(mode="json", exclude=None if config.full_grid else {"full_grid"}),
             "device": sorted({holder.device for holder in on_task}),
             "dtype": sorted({holder.dtype for holder in on_task}),
         },
