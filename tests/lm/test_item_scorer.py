@@ -1,8 +1,10 @@
 """The item scorer against loops that run one sequence at a time, with hooks of their own."""
 
+import gc
 import itertools
 import math
 import random
+import weakref
 from contextlib import ExitStack
 
 import numpy as np
@@ -374,3 +376,13 @@ def test_bad_edits_are_named_and_leave_the_scorer_usable():
     expected = log_probs_alone(model, CHOICES)
     assert flat(scorer.log_probs([None])[0]) == pytest.approx(expected, abs=1e-3)
     assert tiny.hooks_on(model.module) == 0
+
+
+def test_a_scorer_lets_go_of_the_edits_of_earlier_calls():
+    model, alive = tiny.wrap(tiny.model("llama")), []
+    scorer = ItemScorer(model, CHOICES)
+    for _ in range(5):
+        alive.append(weakref.ref(vector := VECTOR.clone()))
+        scorer.log_probs([{Site(model.sites[1], positions=-1): lambda h, v=vector: h + v}])
+    gc.collect()
+    assert [each() for each in alive[:-1]] == [None] * 4

@@ -48,7 +48,10 @@ def _runs_model(
     def run(self: "ItemScorer", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Found:
         with self.model.running():
             call = partial(method, self, *args, **kwargs)
-            return self.model.within_memory(call, self._free)
+            try:
+                return self.model.within_memory(call, self._free)
+            finally:
+                self._passes.forget_edits()
 
     return run
 

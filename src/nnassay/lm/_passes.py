@@ -122,6 +122,10 @@ class Passes:
         if "_tree" in vars(self):
             self._tree.clear()
 
+    def forget_edits(self) -> None:
+        if "_tree" in vars(self):
+            self._tree.forget_edits()
+
     def obstacle(self, *, edited: bool = False) -> str | None:
         """Why the tree cannot serve the model, unedited or under edits; None if it can."""
         if not self._fast:

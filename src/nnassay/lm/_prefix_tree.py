@@ -77,6 +77,11 @@ class PrefixTree:
         self._edited_top = torch.empty(0)
         self._held: tuple[int, int] | None = None
 
+    def forget_edits(self) -> None:
+        """Frees the edited tokens' slots, and lets go of the edits themselves."""
+        self._free_slots += self._edited.values()
+        self._edited, self._top_rows = {}, {}
+
     def hold(self, cases: Sequence[Case]) -> None:
         """Keeps these unedited cases if they fit, and forgets all else.
 
@@ -116,7 +121,7 @@ class PrefixTree:
             for chunk in self._edit_chunks(own, edited, by_layer=skip):
                 needed = sum(_edited_tokens(own[k]) for k in chunk)
                 if len(self._edited) + needed > self._most_edited:
-                    self._forget_edits()
+                    self.forget_edits()
                 layer = min(own[k].edits.unchanged for k in chunk) if skip else -1
                 rows = self._branch([own[k] for k in chunk], [paths[k] for k in chunk], layer)
                 rows = [row[-len(own[k].more) - 1 :] for k, row in zip(chunk, rows, strict=True)]
@@ -137,7 +142,7 @@ class PrefixTree:
             paths = self._prefill(own, skip=False, generating=True)
             known = {(c.prompt, c.edits): path for c, path in zip(own, paths, strict=True)}
             for chunk in self._edit_chunks(own, range(len(own)), by_layer=False, room=room):
-                self._forget_edits()
+                self.forget_edits()
                 yield [group[k] for k in chunk], partial(self._step, known)
 
     def _step(self, known: dict[Any, list[int]], cases: Sequence[Case]) -> Tensor:
@@ -208,10 +213,6 @@ class PrefixTree:
 
     def _new_slot(self) -> int:
         return self._free_slots.pop() if self._free_slots else self._slots
-
-    def _forget_edits(self) -> None:
-        self._free_slots += self._edited.values()
-        self._edited, self._top_rows = {}, {}
 
     def _edit_chunks(
         self, cases: Sequence[Case], members: Sequence[int], *, by_layer: bool, room: int = 0
