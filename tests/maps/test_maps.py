@@ -93,3 +93,12 @@ def test_fewer_rows_than_the_width_give_the_dense_map(kind, widths):
     order = torch.randperm(14, generator=torch.Generator().manual_seed(0))
     found = fit_map(kind, paired(x, y, order)).weight
     np.testing.assert_allclose(found, dense_weight(kind, x, y[order]), atol=1e-6)
+
+
+def test_a_ridge_map_gives_the_same_whatever_it_carried_before_and_keeps_gradients():
+    torch.manual_seed(0)
+    x, y, vectors = torch.randn(30, 6), torch.randn(30, 5), torch.randn(3, 2, 6).double()
+    used = fit_map("ridge", Paired(States(x), States(y)))
+    for each in vectors[[0, 0, 1, 2, 0]]:
+        assert used(each).equal(fit_map("ridge", Paired(States(x), States(y)))(each))
+    assert used(vectors[0].clone().requires_grad_()).requires_grad

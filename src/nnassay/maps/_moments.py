@@ -69,6 +69,7 @@ class States(Spread):
         self.centred = rows.double() - self.mean
         self.device = torch.device(device)
         self._is_wide = rows.shape[1] > len(rows)
+        self._factors: dict[float, Tensor | None] = {}
         self._last_ridge: tuple[float, Tensor, Tensor] | None = None
 
     @property
@@ -100,20 +101,28 @@ class States(Spread):
 
         A search asks for the same few vectors for each target and each shuffle, so those are kept.
         """
-        last = self._last_ridge
-        if last and last[0] == shrinkage and last[1].equal(vectors):
+        last, flat = self._last_ridge, vectors.reshape(-1, len(self.mean)).T
+        keepable = flat.shape[1] <= _FEW_VECTORS and not vectors.requires_grad
+        if keepable and last and last[0] == shrinkage and last[1].equal(vectors):
             return last[2]
-        padded, flat = self._gram(), vectors.reshape(-1, len(self.mean)).T
-        padded.diagonal().add_(max(shrinkage * self.variance.item(), _TINY))
-        factor = torch.linalg.cholesky(padded.to(self.device)).cpu()
+        factor = self._factor(shrinkage)
         if self._is_wide:
             weights = torch.cholesky_solve(self.centred @ flat, factor)
         else:
             weights = self.centred @ torch.cholesky_solve(flat, factor)
         weights = weights.T.reshape(*vectors.shape[:-1], -1)
-        if flat.shape[1] <= _FEW_VECTORS:
+        if keepable:
             self._last_ridge = shrinkage, vectors.clone(), weights
         return weights
+
+    def _factor(self, shrinkage: float) -> Tensor:
+        """Cholesky's, of the padded Gram matrix. It is large, so it is kept from its second use."""
+        if (factor := self._factors.get(shrinkage)) is None:
+            padded = self._gram()
+            padded.diagonal().add_(max(shrinkage * self.variance.item(), _TINY))
+            factor = torch.linalg.cholesky(padded.to(self.device)).cpu()
+            self._factors[shrinkage] = factor if shrinkage in self._factors else None
+        return factor
 
     @cached_property
     def _eigenpairs(self) -> tuple[Tensor, Tensor]:
