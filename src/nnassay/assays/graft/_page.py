@@ -66,7 +66,7 @@ def layout(manifest: Manifest, judgement: Judgement) -> Page:
     pair = f"{config['donor'][0]} to {config['recipient'][0]}" if one_pair else "model to model"
     return Page(
         title=f"Does a task vector carry over from {pair}?",
-        method=_method(manifest),
+        method=_method(manifest, halved=(evidence["step"] == "layers-1").any()),
         claims=MEANINGS,
         rerun=_rerun(config),
         packages=("torch", "transformers"),
@@ -198,9 +198,10 @@ def _bars(levels: pd.DataFrame) -> pd.DataFrame:
 def _heat(title: str, cells: pd.DataFrame, chosen: pd.DataFrame) -> Heat:
     rates = estimate_by(cells, ["recipient_layer", "donor_layer"])
     rates = rates.rename(columns={"recipient_layer": "x", "donor_layer": "y"})
-    ways = listed(
+    # From left to right.
+    ways = " | ".join(
         "replace" if row.mode == "replace" else f"α = {row.strength:g}"
-        for row in cells.drop_duplicates("mode").itertuples()
+        for row in cells.sort_values("recipient_layer").drop_duplicates("mode").itertuples()
     )
     counts = cells.groupby(["recipient_layer", "donor_layer"])["item"].nunique()
     items = " to ".join(map(str, sorted({counts.min(), counts.max()})))
@@ -211,7 +212,10 @@ def _heat(title: str, cells: pd.DataFrame, chosen: pd.DataFrame) -> Heat:
     return Heat(f"{title} ({cells['map'].iloc[0]}, {ways})", rates, names, marked)
 
 
-def _method(manifest: Manifest) -> str:
+def _method(manifest: Manifest, *, halved: bool) -> str:
+    """A folder whose search was not `halved` also drew new examples for each few-shot item."""
+    search = " (successive halving, from 2 items to all)" if halved else ""
+    examples = ", given the vector's sets of examples in turn," if halved else ""
     config = manifest.config
     pairs = zip(config["donor"], config["recipient"], strict=True)
     tasks = listed(
@@ -229,15 +233,16 @@ def _method(manifest: Manifest) -> str:
         "fitted on task-free rows: prompts of other tasks, and prose. The layers, the "
         f"map ({maps}) and whether to replace the state or to add to it (at strength "
         f"{listed((f'{s:g}' for s in config['strengths']), 'or')}) were chosen on the select "
-        "split, by the same search for the graft and for each null. Accuracy is exact match of the "
-        "greedy continuation on the test split. The baselines were the zero-shot recipient and the "
-        "commonest answer. The nulls were the donor's vector through a random orthogonal map, the "
+        f"split, by the same search for the graft and for each null{search}. Accuracy is exact "
+        "match of the greedy continuation on the test split. The baselines were the zero-shot "
+        "recipient and the commonest answer. "
+        "The nulls were the donor's vector through a random orthogonal map, the "
         "same through a map fitted on mismatched rows, and a random vector of the same norm "
         f"({config['draws']} draws each), the donor's vector of an unrelated task, and the map's "
-        "intercept alone. The positive controls were the few-shot recipient and the recipient's "
-        f"own task vector. The margin was {config['margin']:g} in accuracy, and the donor had to "
-        "gain as much from examples. Items are the unit of replication, so the findings hold for "
-        "these checkpoints only."
+        f"intercept alone. The positive controls were the few-shot recipient{examples} and the "
+        f"recipient's own task vector. The margin was {config['margin']:g} in accuracy, and the "
+        "donor had to gain as much from examples. Items are the unit of replication, so the "
+        "findings hold for these checkpoints only."
     )
 
 
