@@ -3,8 +3,8 @@
     python benchmarks/run.py [NAME ...]
 
 Prints one JSON line for each comparison. `ratio` is the baseline's time over ours. All run on
-one thread, unless they or OMP_NUM_THREADS say otherwise. With no name, all but `gpu` run, which
-takes about an hour. A benchmark installs the tools that it needs apart, as peers.py says.
+one thread, unless they or OMP_NUM_THREADS say otherwise. With no name, all but `gpu` run.
+A benchmark installs the tools that it is timed against apart, as peers.py says.
 """
 
 import argparse

@@ -24,7 +24,7 @@ from torch import Tensor
 import nnassay
 
 TEMPLATE, SHOTS, DRAWS, STRENGTHS = "Q: {input}\nA:", 10, 19, (0.5, 1, 2)
-FIT_PROMPTS, ITEMS = 16, 64
+FIT_PROMPTS, ITEMS = 16, 32
 # On a CPU, a larger batch only makes the baseline slower.
 _TOKENS_A_PASS = {"cpu": 1536, "cuda": 32_768}
 _CELL = ["arm", "draw", "layer", "strength", "item"]

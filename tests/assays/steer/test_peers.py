@@ -1,7 +1,7 @@
 """SmolLM2's vector beside the `steering-vectors` package's, and its GGUF file in llama.cpp.
 
 The package needs transformers 4, so it runs in an environment of its own, whose interpreter
-`STEERING_VECTORS_PYTHON` names. `llama-debug` must be on the PATH.
+`STEERING_VECTORS_PYTHON` names. benchmarks/peers.py makes one. `llama-debug` must be on the PATH.
 """
 
 import json
