@@ -122,3 +122,17 @@ def test_an_arm_may_change_the_prompt_and_an_edits_error_names_its_arm():
     with pytest.raises(ZeroDivisionError) as caught:
         run((model, WORDS), [Arm("bad", "treatment", apply=lambda _: {BLOCKS[0]: lambda h: 1 / 0})])
     assert caught.value.__notes__ == ["In the arm 'bad'."]
+
+
+def test_prompts_that_fit_in_batch_mb_are_not_computed_again():
+    model, tokens, values = tiny.model("llama", hidden_size=128), [], []
+    items = [row | {"prompt": row["prompt"] * 6} for row in CONTRASTS]
+    model.model.layers[0].register_forward_pre_hook(lambda _, a: tokens.append(a[0].numel()))
+    edit = {nnassay.Site(BLOCKS[1], positions=-1): lambda h: h + 1}
+    arms = [Arm(name, "treatment", apply=lambda _: edit) for name in ("a", "b", "c")]
+    for batch_mb in (1, 512):
+        tokens.clear()
+        result = nnassay.experiment((model, WORDS), items, arms, batch_mb=batch_mb, progress=False)
+        values.append((sum(tokens), result.evidence["value"].tolist()))
+    assert 1.5 * values[1][0] < values[0][0]
+    assert values[1][1] == pytest.approx(values[0][1], abs=1e-3)

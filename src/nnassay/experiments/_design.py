@@ -42,6 +42,7 @@ class ExperimentConfig(ModelSettings):
     max_select: int = Field(500, ge=1, le=1_000_000)
     max_test: int = Field(10_000, ge=2, le=1_000_000)
     batch_size: int = Field(128, ge=1)
+    batch_mb: int = Field(512, ge=1)
     halving: bool = True
     fast: bool = True
     fields: dict[str, str] | None = None

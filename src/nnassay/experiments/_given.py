@@ -133,7 +133,7 @@ def _holder(model: Any, config: ExperimentConfig) -> Holder:
     # Only a language model is worth the time that transformers takes to load.
     from nnassay.experiments.language import LanguageHolder
 
-    return LanguageHolder.named(model, "model", config.device, config.dtype)
+    return LanguageHolder.named(model, "model", config.device, config.dtype, config.batch_mb << 20)
 
 
 @dataclass
@@ -289,7 +289,7 @@ def _manifest(
     selected = len(sets[ALL].select)
     return Manifest(
         assay="experiment",
-        config=config.model_dump(mode="json", exclude={"question"})
+        config=config.model_dump(mode="json", exclude={"question", "batch_mb"})
         | {"model": [each.name for each in models], "replicates": len(holders)}
         | {"device": [each.device for each in models], "dtype": [each.dtype for each in models]}
         | {"metric": first.metric, "arms": design.described(), "keep": list(sets)[1:]},

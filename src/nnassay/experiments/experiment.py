@@ -28,6 +28,7 @@ def experiment(
     max_select: int = 500,
     max_test: int = 10_000,
     batch_size: int = 128,
+    batch_mb: int = 512,
     halving: bool = True,
     fast: bool = True,
     fields: Mapping[str, str] | None = None,
@@ -65,6 +66,7 @@ def experiment(
         max_select: The most items to select on.
         max_test: The most items to test on.
         batch_size: How many items the metric gets at once.
+        batch_mb: For a language model, about how much memory batches and cached prompts may take.
         halving: Whether a grid of over 16 settings is searched by successive halving.
         fast: Whether work that edits cannot change is done only once.
         fields: For a file of text items, the field that holds each part of an item.
