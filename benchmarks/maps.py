@@ -1,9 +1,9 @@
 """The maps of one graft between models of width 4,096, against the first release. It needs git.
 
 A graft fits ridge maps from each of the donor's 32 layers into two of the recipient's, for the
-true pairing of rows and for 19 shuffled ones. For each pairing it also fits Procrustes and CCA: the
-release did so for three pairs of layers, and the search now does for one. Fitting them all takes
-the release most of an hour, so each distinct step is timed once, and multiplied by its count.
+true pairing of rows and for 19 shuffled ones. For each pairing it also fits Procrustes and CCA, on
+three pairs of layers. Fitting them all takes the release most of an hour, so each distinct step is
+timed once, and multiplied by its count.
 """
 
 import json
@@ -20,8 +20,7 @@ import torch
 from release import RELEASE, environments
 from safetensors.torch import load_file, save_file
 
-WIDTH, ROWS, DONOR_LAYERS, PAIRINGS = 4096, 1873, 32, 20
-_PAIRS_THEN, _PAIRS_NOW = 3, 1
+WIDTH, ROWS, DONOR_LAYERS, PAIRINGS, PAIRS = 4096, 1873, 32, 20, 3
 
 
 def _rows() -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,16 +59,16 @@ def _steps(package: str, out: str) -> dict[str, float]:
     return seconds
 
 
-def _total(seconds: dict[str, float], pairs: int) -> float:
+def _total(seconds: dict[str, float]) -> float:
     """Each fit of the dearer maps is taken to meet a new donor layer, while there is one."""
     counts = {
         "centre": DONOR_LAYERS + 2,
         "first ridge": DONOR_LAYERS,
         "further ridge": DONOR_LAYERS * (2 * PAIRINGS - 1),
-        "donor spectrum": min(pairs * PAIRINGS, DONOR_LAYERS),
+        "donor spectrum": min(PAIRS * PAIRINGS, DONOR_LAYERS),
         "recipient spectrum": 2,
-        "procrustes": pairs * PAIRINGS,
-        "cca": pairs * PAIRINGS,
+        "procrustes": PAIRS * PAIRINGS,
+        "cca": PAIRS * PAIRINGS,
     }
     return sum(seconds[step] * count for step, count in counts.items())
 
@@ -84,11 +83,10 @@ def comparisons() -> Iterator[dict[str, Any]]:
         )
         old, new = map(load_file, files)
         gaps = {step: float((new[step] - old[step]).norm() / old[step].norm()) for step in old}
-    before, after = _total(then, _PAIRS_THEN), _total(now, _PAIRS_NOW)
+    before, after = _total(then), _total(now)
     yield {
         "baseline": f"release {RELEASE}",
         "ratio": round(before / after, 1),
-        "ratio_for_the_same_maps": round(before / _total(now, _PAIRS_THEN), 1),
         "then_s": round(before),
         "now_s": round(after),
         "steps_s": {step: [round(then[step], 3), round(now[step], 3)] for step in then},

@@ -79,7 +79,7 @@ def test_every_pair_of_layers_is_scored_only_on_request(result, toy):
 
 def test_each_draw_is_tested_with_its_own_best_setting_on_select(result):
     setting = ["donor_layer", "recipient_layer", "map", "mode", "strength"]
-    final = result.evidence.query("arm == 'sham-map' and step == 'maps-4'")
+    final = result.evidence.query("arm == 'sham-map' and step == 'maps-5'")
     for draw, tested in on_test(result, "sham-map").groupby("draw"):
         scores = (
             final[final["draw"] == draw].groupby([*setting, "metric"], dropna=False)["value"].mean()

@@ -156,12 +156,12 @@ class _Space:
             Round("layers-1", 2, 12),
             Round("layers-2", 4, 6),
             Round("layers-3", 8, 3),
-            # The other maps are dear to fit, so only one pair of layers gets them.
-            Round("layers-4", 24, 1),
-            Round("maps-1", 4, 8, variants),
-            Round("maps-2", 8, 4),
-            Round("maps-3", 16, 2),
-            Round("maps-4", None, 1),
+            # Where the first map does poorly, its best pair of layers may not be another map's.
+            Round("maps-1", 3, 12, variants),
+            Round("maps-2", 6, 6),
+            Round("maps-3", 12, 3),
+            Round("maps-4", 24, 2),
+            Round("maps-5", None, 1),
         )
         return _on_select(case, first, *rounds)
 
