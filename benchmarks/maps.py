@@ -51,8 +51,9 @@ def _steps(package: str, out: str) -> dict[str, float]:
     shuffled = held.Paired(source, target, torch.randperm(ROWS))
     carry("first ridge", "ridge", held.Paired(source, target))
     carry("further ridge", "ridge", shuffled)
-    timed("donor spectrum", lambda: source.spectrum)
-    timed("recipient spectrum", lambda: target.spectrum)
+    decomposed = "spectrum" if "graft" in package else "coordinates"
+    timed("donor spectrum", lambda: getattr(source, decomposed))
+    timed("recipient spectrum", lambda: getattr(target, decomposed))
     carry("procrustes", "procrustes", shuffled)
     carry("cca", "cca", shuffled)
     save_file(carried, out)

@@ -114,5 +114,8 @@ def polar(matrix: Tensor, device: torch.device, rank: int | None = None) -> tupl
 def _between_eigenvectors(paired: Moments, linear: Linear) -> AffineMap:
     """The map that does this to coordinates along the two sides' eigenvectors."""
     source, target = paired.source, paired.target
-    into, out_of = source.spectrum[1], target.spectrum[1]
-    return AffineMap(lambda vectors: linear(vectors @ into) @ out_of.T, source.mean, target.mean)
+
+    def through(vectors: Tensor) -> Tensor:
+        return target.from_eigenbasis(linear(source.to_eigenbasis(vectors)))
+
+    return AffineMap(through, source.mean, target.mean)

@@ -39,9 +39,19 @@ class Spread(ABC):
         """The covariance's eigenvalues, and its eigenvectors as columns. Zeros may be left out."""
         return eigh(self.covariance, self.device)
 
+    @property
+    def eigenvalues(self) -> Tensor:
+        return self.spectrum[0]
+
+    def to_eigenbasis(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.spectrum[1]
+
+    def from_eigenbasis(self, coordinates: Tensor) -> Tensor:
+        return coordinates @ self.spectrum[1].T
+
     def scales(self, power: float, shrinkage: float) -> Tensor:
         """The eigenvalues of `(C + λI)^power`, where λ is `shrinkage` times the variance."""
-        return (self.spectrum[0] + shrinkage * self.variance).clamp(min=_TINY) ** power
+        return (self.eigenvalues + shrinkage * self.variance).clamp(min=_TINY) ** power
 
 
 class Moments(Protocol):
@@ -84,16 +94,35 @@ class States(Spread):
     def spectrum(self) -> tuple[Tensor, Tensor]:
         values, vectors = self._eigenpairs
         if self._is_wide:
-            unit = vectors / (values * len(self.centred)).sqrt()
-            return values, product(self.centred.T, unit, self.device)
+            return values, product(self.centred.T, vectors / self._lengths, self.device)
         return values, vectors
+
+    @property
+    def eigenvalues(self) -> Tensor:
+        return self._eigenpairs[0]
+
+    def to_eigenbasis(self, vectors: Tensor) -> Tensor:
+        """A wide basis is never formed, as only a few vectors go through it."""
+        if not self._is_wide:
+            return super().to_eigenbasis(vectors)
+        return vectors @ self.centred.T @ self._eigenpairs[1] / self._lengths
+
+    def from_eigenbasis(self, coordinates: Tensor) -> Tensor:
+        if not self._is_wide:
+            return super().from_eigenbasis(coordinates)
+        return coordinates / self._lengths @ self._eigenpairs[1].T @ self.centred
+
+    @property
+    def _lengths(self) -> Tensor:
+        """The singular values of the centred rows."""
+        return (self.eigenvalues * len(self.centred)).sqrt()
 
     @cached_property
     def coordinates(self) -> Tensor:
         """The rows, along the covariance's eigenvectors."""
-        values, vectors = self._eigenpairs
+        vectors = self._eigenpairs[1]
         if self._is_wide:
-            return vectors * (values * len(self.centred)).sqrt()
+            return vectors * self._lengths
         return product(self.centred, vectors, self.device)
 
     def ridge_weights(self, vectors: Tensor, shrinkage: float) -> Tensor:
