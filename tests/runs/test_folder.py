@@ -71,8 +71,9 @@ def test_a_missing_null_is_invalid_and_never_supported(command, copied):
 
 @pytest.mark.usefixtures("figures")
 def test_changing_stored_rows_changes_verdict_table_and_figure(command, toy_run, copied):
-    path = copied / "evidence/1-past-test-graft.parquet"
-    pd.read_parquet(path).assign(value=0.0).to_parquet(path)
+    path = copied / "evidence/1-past-test-arms-of-one-draw.parquet"
+    rows = pd.read_parquet(path)
+    rows.assign(value=rows["value"].mask(rows["arm"] == "graft", 0.0)).to_parquet(path)
     assert command("report", copied)[1].startswith("inconclusive: transfers")
     for name in ("findings.json", "tables/arms.tex", "figures/transfer.pdf", "report.html"):
         assert (copied / name).read_bytes() != (toy_run / name).read_bytes()
