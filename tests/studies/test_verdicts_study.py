@@ -59,7 +59,9 @@ def test_noise_is_rarely_supported_and_an_effect_is_found(design):
     assert answers.covered.mean() >= 0.87 or not DESIGNS[design].covers
     # So few units get a wider interval than the textbook's, which supports too much there.
     few = design.startswith(("2 seeds x", "3 seeds x", "3 x", "6 unequal", "templates", "clusters"))
-    least = 0.2 if few else max(planted.textbook.mean() - 0.16, 0.4)
+    # With no flag, a verdict on runs that were cut short must allow for the steps that they lost.
+    cautious = few or design == "runs cut short, no flag"
+    least = 0.2 if cautious else max(planted.textbook.mean() - 0.16, 0.4)
     assert planted.judged().supported.mean() >= least
 
 
