@@ -223,3 +223,25 @@ def test_a_wrong_credit_is_named(returned, message):
 
     with pytest.raises(nnassay.InputError, match=f"The rule my-rule {message}"):
         credits_of(MyRule(), Step(*case()))
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+@pytest.mark.parametrize("name", ["ep", "ep-displacement"])
+@pytest.mark.parametrize("steps", [2, 20])
+def test_ep_descends_its_whole_energy_at_every_step(kind, name, steps):
+    network, x, y = case(kind)
+    step, rule = Step(network, x, y), RULES[name]()
+    rule.steps = steps
+
+    def errors(states):
+        predicted = [step.states[0], *(f(h) for f, h in zip(step.blocks, states, strict=False))]
+        return torch.stack([h - p for h, p in zip(states, predicted, strict=True)])
+
+    states = free = torch.stack(step.states)
+    for _ in range(steps):
+        states = states.detach().requires_grad_()
+        energy = errors(states)[0 if name == "ep" else 1 :].square().sum() / 2
+        loss = F.cross_entropy(step.head(states[-1]), y, reduction="sum")
+        states = states - 0.1 * torch.autograd.grad(energy + 0.5 * loss, states)[0]
+    expected = -(errors(states) if name == "ep" else states - free) / 0.5
+    torch.testing.assert_close(torch.stack(rule.credit(step)), expected)

@@ -20,6 +20,7 @@ from nnassay.training._chain import Chain
 from nnassay.training._networks import NETWORKS, built_by
 from nnassay.training._probes import fingerprint
 from nnassay.training._rule import Rule, Step, credits_of
+from nnassay.training._rules import Backprop
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,11 @@ class Training:
         self._both.train()
         losses = []
         for done, (inputs, labels) in enumerate(batches, start=epoch * steps):
-            step = Step(self.network, inputs, labels, done / (self._recipe.epochs * steps))
-            self._learn(step, penalty)
-            losses.append(step.losses)
+            progress = done / (self._recipe.epochs * steps)
+            losses.append(self._differentiate(inputs, labels, progress, penalty))
+            rate = self._recipe.rate * (1 + math.cos(math.pi * progress)) / 2
+            self._optimizer.param_groups[0]["lr"] = rate
+            self._optimizer.step()
         self._both.eval()
         return float(torch.cat(losses).cpu().double().mean())
 
@@ -150,7 +153,17 @@ class Training:
                 seen += [torch.cat(found)] if found else []
         return fingerprint(seen)
 
-    def _learn(self, step: Step, penalty: float) -> None:
+    def _differentiate(
+        self, inputs: Tensor, labels: Tensor, progress: float, penalty: float
+    ) -> Tensor:
+        """Sets each `.grad` as the rule has it, and returns each example's loss."""
+        if type(self.rule) is Backprop and not penalty:
+            # One backward pass, where the credits and the local losses would take one each.
+            losses = nn.functional.cross_entropy(self.network(inputs), labels, reduction="none")
+            self._optimizer.zero_grad()
+            losses.mean().backward()
+            return losses.detach()
+        step = Step(self.network, inputs, labels, progress)
         credits = credits_of(self.rule, step)
         own_loss = self.rule.loss(step)
         self._optimizer.zero_grad()
@@ -162,9 +175,7 @@ class Training:
                     "them in `prepare`, as attributes of the rule, or remove `loss`."
                 )
             torch.autograd.backward(own_loss, inputs=self._helpers)
-        rate = self._recipe.rate * (1 + math.cos(math.pi * step.progress)) / 2
-        self._optimizer.param_groups[0]["lr"] = rate
-        self._optimizer.step()
+        return step.losses
 
 
 def check_training(rule: Rule, batches: Batches, recipe: Recipe, seed: int, penalty: float) -> None:

@@ -1,5 +1,6 @@
 """Backprop, feedback alignment and equilibrium propagation. a_l is the credit for the state h_l."""
 
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -113,22 +114,26 @@ class EquilibriumPropagation(Rule):
         self.beta, self.steps, self.rate = beta, steps, rate
 
     def credit(self, step: Step) -> list[Tensor]:
-        nudged = self._nudged(step)
+        nudged = self._nudged(step, holds_first=True)
         with torch.no_grad():
-            return [error / -self.beta for error in self._errors(step, nudged)]
+            predicted = [step.states[0], *map(operator.call, step.blocks, nudged)]
+            return [(p - h) / self.beta for h, p in zip(nudged, predicted, strict=True)]
 
-    def _errors(self, step: Step, states: list[Tensor]) -> list[Tensor]:
-        predicted = [step.states[0], *(f(h) for f, h in zip(step.blocks, states, strict=False))]
-        return [state - prediction for state, prediction in zip(states, predicted, strict=True)]
-
-    def _nudged(self, step: Step) -> list[Tensor]:
-        states = step.states
-        for _ in range(self.steps):
-            states = [state.detach().requires_grad_() for state in states]
-            energy = sum(error.square().sum() for error in self._errors(step, states)) / 2
-            loss = nn.functional.cross_entropy(step.head(states[-1]), step.labels, reduction="sum")
-            slopes = torch.autograd.grad(energy + self.beta * loss, states)
-            states = [h.detach() - self.rate * s for h, s in zip(states, slopes, strict=True)]
+    def _nudged(self, step: Step, *, holds_first: bool) -> list[Tensor]:
+        """`holds_first` says whether the energy has the term ε_0."""
+        states = list(step.states)
+        for done in range(self.steps):
+            # The nudge travels down one state a step, and the blocks below it are still at rest.
+            low = max(len(step.blocks) - done, 0)
+            moving = [h.detach().requires_grad_() for h in states[low:]]
+            predicted = list(map(operator.call, step.blocks[low:], moving))
+            errors = [h - p.detach() for h, p in zip(states[low + 1 :], predicted, strict=True)]
+            loss = nn.functional.cross_entropy(step.head(moving[-1]), step.labels, reduction="sum")
+            # The energy's slope at h_l is ε_l - J_lᵀε_{l+1}, where J_l is the Jacobian of block l.
+            pulls = torch.autograd.grad([*predicted, -self.beta * loss], moving, [*errors, None])
+            first = states[low] - step.states[low] if holds_first else 0
+            for at, (pull, error) in enumerate(zip(pulls, [first, *errors], strict=True), low):
+                states[at] = states[at].add(pull - error, alpha=self.rate)
         return states
 
 
@@ -142,8 +147,5 @@ class DisplacementEP(EquilibriumPropagation):
     name = "ep-displacement"
 
     def credit(self, step: Step) -> list[Tensor]:
-        pairs = zip(self._nudged(step), step.states, strict=True)
+        pairs = zip(self._nudged(step, holds_first=False), step.states, strict=True)
         return [(nudged - free) / -self.beta for nudged, free in pairs]
-
-    def _errors(self, step: Step, states: list[Tensor]) -> list[Tensor]:
-        return super()._errors(step, states)[1:]
