@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)
+
+# The search for doctests would import each helper once more, under another name. A custom operator
+# that is registered twice leaves a dangling handle, and other_device.py changes torch for good.
+collect_ignore = [
+    path for path in Path(__file__).parent.rglob("*.py") if not path.name.startswith("test_")
+]
 
 
 def pytest_collection_finish():
