@@ -1,5 +1,6 @@
 """`nnassay audit`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -100,14 +101,15 @@ def audit(
     processes = settings.pop("workers", 1)
     shown = settings.pop("progress", True)
     RuleConfig.of(settings)  # refuses a wrong setting before torch loads
-    rules = [_rule(each) for each in rule]
+    ran: dict[Path, dict[str, Any]] = {}
+    rules = [_rule(each, ran) for each in rule]
     result = assay.audit(rules, data, out=out, workers=processes, progress=shown, **settings)
     conclude(result, out, require)
 
 
-def _rule(words: str) -> Any:
+def _rule(words: str, ran: dict[Path, dict[str, Any]]) -> Any:
     """A built-in rule's name as it is, or the rule that a file defines."""
     if ":" not in words and not words.endswith(".py"):
         return words
-    with Factory.named(words).loaded() as make:
+    with Factory.named(words).loaded(ran) as make:
         return make()

@@ -31,14 +31,21 @@ class Factory:
         return digest(self.file.read_bytes().hex(), self.name)
 
     @contextmanager
-    def loaded(self) -> Iterator[Callable[..., Any]]:
-        """The function. Meanwhile, as when Python runs a script, its neighbours can be imported."""
-        folder = str(self.file.resolve().parent)
+    def loaded(self, ran: dict[Path, dict[str, Any]] | None = None) -> Iterator[Callable[..., Any]]:
+        """The function. Meanwhile, as when Python runs a script, its neighbours can be imported.
+
+        Args:
+            ran: What each file has defined, so that none runs twice. Registering a custom operator
+                again would leave its first handle dangling.
+        """
+        path, ran = self.file.resolve(), {} if ran is None else ran
+        folder = str(path.parent)
         sys.path.insert(0, folder)
         try:
-            with _failing_as(f"Running {self.file}"):
-                defined = runpy.run_path(str(self.file), run_name=self.file.stem)
-            yield _failing_as(f"{self.name}() in {self.file}")(self._among(defined))
+            if path not in ran:
+                with _failing_as(f"Running {self.file}"):
+                    ran[path] = runpy.run_path(str(self.file), run_name=self.file.stem)
+            yield _failing_as(f"{self.name}() in {self.file}")(self._among(ran[path]))
         finally:
             sys.path.remove(folder)
 

@@ -239,6 +239,14 @@ def test_the_command_audits_a_rule_from_a_file(command, tmp_path):
     assert "seeds was 2 and is now 3" in command(*words, "--seeds", 3)[2]
 
 
+def test_a_file_with_two_rules_runs_once(command, tmp_path):
+    file = tmp_path / "rules.py"
+    file.write_text("print('ran')\nclass First: pass\nclass Second: pass\n")
+    rules = ["--rule", f"{file}:First", "--rule", f"{file}:Second"]
+    status, printed, error = command("audit", "--data", "digits", *rules, "--out", tmp_path / "run")
+    assert (status, printed) == (2, "ran\n") and "of the type First" in error
+
+
 @pytest.mark.slow
 def test_the_example_is_short_and_runs(capsys):
     assert len(EXAMPLE.read_text().splitlines()) < 30
