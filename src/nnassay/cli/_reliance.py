@@ -9,13 +9,6 @@ from nnassay._errors import InputError
 from nnassay.cli import _options as shared
 from nnassay.cli._verdicts import check_required, conclude
 
-_TESTED_WITH = {
-    "retains": "--keep",
-    "path-degraded": "--reference",
-    "content-matters": "--context",
-    "interface-fails": "--context",
-}
-
 
 def reliance(
     *,
@@ -124,9 +117,17 @@ def reliance(
     checked = claims.LanguageConfig.of(settings)
     if [adapter is not None, base is not None, checked.context].count(True) != 1:
         raise InputError("Name the add-on with exactly one of --context, --adapter and --base.")
+    plain = claims.possible([claims.ON.name, claims.OFF.name])
+    arms = {"--reference": [claims.REFERENCE], "--context": [claims.ORACLE, claims.SHAM]}
+    flags = {claims.RETAINS: "--keep"} | {
+        claim: flag
+        for flag, added in arms.items()
+        for claim in claims.possible([arm.name for arm in (claims.ON, claims.OFF, *added)])
+        if claim not in plain
+    }
     used = {"--keep": keep, "--reference": reference, "--context": checked.context}
-    lacking = {claim: flag for claim, flag in _TESTED_WITH.items() if not used[flag]}
-    check_required(require, ["helps", "overrides", *_TESTED_WITH], lacking)
+    lacking = {claim: flag for claim, flag in flags.items() if not used[flag]}
+    check_required(require, [*plain, *flags], lacking)
     given: dict[str, Any] = {"adapter": adapter, "base": base, "reference": reference}
     result = run(model, task, keep=keep or None, out=out, **given, **apart, **checked.model_dump())
     conclude(result, out, require)
