@@ -87,11 +87,6 @@ class LanguageModel:
         adapter = getattr(self.outer, "active_peft_config", None)
         return getattr(adapter, "num_virtual_tokens", None) or 0
 
-    @property
-    def most_padding(self) -> int:
-        """Past this many tokens, a batch's padding costs more than another pass."""
-        return TOKENS_A_PASS if self.device.type == "cpu" else _PADDING_A_PASS_ON_GPU
-
     def within_memory(
         self, run: Callable[[], _Found], release: Callable[[], None] = lambda: None
     ) -> _Found:
@@ -147,15 +142,30 @@ class LanguageModel:
         return max(1, size)
 
     def batches(self, lengths: Sequence[int], extra: int = 0) -> Iterator[list[int]]:
-        """Indices of sequences of like length, so that little is spent on padding."""
+        """Indices of sequences of like length, at `extra` more bytes for each."""
+        return self.batches_after(
+            [0] * len(lengths), lengths, lambda _, width: self.batch_size(width, extra)
+        )
+
+    def batches_after(
+        self, pasts: Sequence[int], lengths: Sequence[int], most: Callable[[int, int], int]
+    ) -> Iterator[list[int]]:
+        """Longest first. A batch ends where its padding would cost more than another pass.
+
+        Args:
+            pasts: How many cached tokens each sequence follows.
+            most: The size of a batch with this longest past and this longest sequence.
+        """
+        most_padding = TOKENS_A_PASS if self.device.type == "cpu" else _PADDING_A_PASS_ON_GPU
         batch: list[int] = []
-        padding = 0
+        width = padding = past = 0
         for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-            width = lengths[batch[0] if batch else i]
-            padding += width - lengths[i]
-            if len(batch) >= self.batch_size(width, extra) or padding > self.most_padding:
+            padding, past = padding + width - lengths[i], max(past, pasts[i])
+            if batch and (len(batch) >= most(past, width) or padding > most_padding):
                 yield batch
-                batch, padding = [], 0
+                batch = []
+            if not batch:
+                width, padding, past = lengths[i], 0, pasts[i]
             batch.append(i)
         if batch:
             yield batch

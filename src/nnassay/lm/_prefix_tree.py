@@ -421,30 +421,19 @@ class PrefixTree:
                 pools[i].index_copy_(0, targets.to(pool.device), taken)
 
     def _batches(self, runs: Iterable[_Run]) -> Iterator[list[_Run]]:
-        """Longest first. A batch ends where its padding would cost more than another pass."""
         model = self._model
 
         @cache
-        def most(width: int, past: int) -> int:
+        def most(past: int, width: int) -> int:
             # Some models cut their mask from a table as wide as their window.
             if past + width > model.context:
                 return 1
             return model.batch_size(width, extra=16 * model.width * (past + width))
 
-        batch: list[_Run] = []
-        width = padding = past = 0
-        for run in sorted(runs, key=lambda run: run.start - len(run.tokens)):
-            if not (new := len(run.tokens) - run.start):
-                break
-            padding, past = padding + width - new, max(past, run.start)
-            if batch and (len(batch) >= most(width, past) or padding > model.most_padding):
-                yield batch
-                batch = []
-            if not batch:
-                width, padding, past = new, 0, run.start
-            batch.append(run)
-        if batch:
-            yield batch
+        due = [run for run in runs if len(run.tokens) > run.start]
+        pasts, lengths = [run.start for run in due], [len(run.tokens) - run.start for run in due]
+        for batch in model.batches_after(pasts, lengths, most):
+            yield [due[i] for i in batch]
 
     def _pass(self, batch: Sequence[_Run]) -> Tensor:
         """The last block's output. Ancestors are aligned on the right, for a sliding window."""

@@ -24,6 +24,16 @@ CLUSTER = "cluster"
 """As a unit, it is crossed with the items, if there are any."""
 
 
+def joint_codes(
+    rows: int, columns: Iterable[tuple[NDArray[np.intp] | int, int]]
+) -> NDArray[np.intp]:
+    """For each row, one code for its codes in these columns. Each comes with its count of codes."""
+    joint = np.zeros(rows, dtype=np.intp)
+    for codes, count in columns:
+        joint = joint * count + codes
+    return joint
+
+
 class UnpairedError(ValueError):
     """Two arms share some of their units and not others."""
 
@@ -94,10 +104,8 @@ class Sample:
 
     def cell(self, units: Iterable[str]) -> NDArray[np.intp]:
         """For each value, one code for its combination of these units' labels."""
-        cells = np.zeros(len(self.values), dtype=np.intp)
-        for codes, labels in (self._codes[unit] for unit in units):
-            cells = cells * len(labels) + codes
-        return cells
+        columns = (self._codes[unit] for unit in units)
+        return joint_codes(len(self.values), ((codes, len(labels)) for codes, labels in columns))
 
     def spans(self) -> tuple[Floats, Floats]:
         """Each run's first and last step, in the order of the runs' cells."""
@@ -154,9 +162,8 @@ class Sample:
         shape = [len(self.means[unit]) if unit in self.means else 1 for unit in units]
         if len(self.values) % math.prod(shape):
             return None
-        cells = np.zeros(len(self.values), dtype=np.intp)
-        for unit, length in zip(units, shape, strict=True):
-            cells = cells * length + (self._codes[unit][0] if unit in self._codes else 0)
+        codes = (self._codes[unit][0] if unit in self._codes else 0 for unit in units)
+        cells = joint_codes(len(self.values), zip(codes, shape, strict=True))
         counts = np.bincount(cells, minlength=math.prod(shape))
         return None if np.ptp(counts) else (np.bincount(cells, self.values) / counts).reshape(shape)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from nnassay.stats._design import DRAW, ITEM, Labels, Sample
+from nnassay.stats._design import DRAW, ITEM, Labels, Sample, joint_codes
 
 Pair = tuple[Sample, Sample]
 
@@ -54,9 +54,9 @@ def shared_cells(
     first: Sample, second: Sample, units: list[str]
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """For each row of each arm, one code for its combination of these units' labels."""
-    cells = np.zeros(len(first.values) + len(second.values), dtype=np.intp)
-    for codes in (np.append(first.units[unit].codes, second.units[unit].codes) for unit in units):
-        cells = cells * (codes.max() + 1) + codes
+    rows = len(first.values) + len(second.values)
+    columns = (np.append(first.units[unit].codes, second.units[unit].codes) for unit in units)
+    cells = joint_codes(rows, ((codes, codes.max() + 1) for codes in columns))
     return cells[: len(first.values)], cells[len(first.values) :]
 
 
