@@ -34,20 +34,16 @@ class Spread(ABC):
     def variance(self) -> Tensor:
         """The covariance's mean eigenvalue."""
 
-    @cached_property
-    def spectrum(self) -> tuple[Tensor, Tensor]:
-        """The covariance's eigenvalues, and its eigenvectors as columns. Zeros may be left out."""
-        return eigh(self.covariance, self.device)
-
     @property
+    @abstractmethod
     def eigenvalues(self) -> Tensor:
-        return self.spectrum[0]
+        """The covariance's. Zeros may be left out."""
 
-    def to_eigenbasis(self, vectors: Tensor) -> Tensor:
-        return vectors @ self.spectrum[1]
+    @abstractmethod
+    def to_eigenbasis(self, vectors: Tensor) -> Tensor: ...
 
-    def from_eigenbasis(self, coordinates: Tensor) -> Tensor:
-        return coordinates @ self.spectrum[1].T
+    @abstractmethod
+    def from_eigenbasis(self, coordinates: Tensor) -> Tensor: ...
 
     def scales(self, power: float, shrinkage: float) -> Tensor:
         """The eigenvalues of `(C + λI)^power`, where λ is `shrinkage` times the variance."""
@@ -90,13 +86,6 @@ class States(Spread):
     def variance(self) -> Tensor:
         return self.centred.square().mean()
 
-    @cached_property
-    def spectrum(self) -> tuple[Tensor, Tensor]:
-        values, vectors = self._eigenpairs
-        if self._is_wide:
-            return values, product(self.centred.T, vectors / self._lengths, self.device)
-        return values, vectors
-
     @property
     def eigenvalues(self) -> Tensor:
         return self._eigenpairs[0]
@@ -104,12 +93,12 @@ class States(Spread):
     def to_eigenbasis(self, vectors: Tensor) -> Tensor:
         """A wide basis is never formed, as only a few vectors go through it."""
         if not self._is_wide:
-            return super().to_eigenbasis(vectors)
+            return vectors @ self._eigenpairs[1]
         return vectors @ self.centred.T @ self._eigenpairs[1] / self._lengths
 
     def from_eigenbasis(self, coordinates: Tensor) -> Tensor:
         if not self._is_wide:
-            return super().from_eigenbasis(coordinates)
+            return coordinates @ self._eigenpairs[1].T
         return coordinates / self._lengths @ self._eigenpairs[1].T @ self.centred
 
     @property
@@ -202,7 +191,7 @@ class Streamed:
     def __init__(self, source_width: int, target_width: int) -> None:
         self.count = 0
         self._columns = slice(source_width), slice(source_width, None)
-        self._sides: dict[int, Spread] = {}
+        self._sides: dict[int, _Side] = {}
         self._mean = torch.zeros(source_width + target_width, dtype=torch.float64)
         self._scatter = torch.outer(self._mean, self._mean)
 
@@ -220,11 +209,11 @@ class Streamed:
         self._shift(other.count, other._mean)
 
     @property
-    def source(self) -> Spread:
+    def source(self) -> "_Side":
         return self._side(0)
 
     @property
-    def target(self) -> Spread:
+    def target(self) -> "_Side":
         return self._side(1)
 
     @property
@@ -239,7 +228,7 @@ class Streamed:
     def _cross_covariance(self) -> Tensor:
         return self._scatter[self._columns] / self.count
 
-    def _side(self, which: int) -> Spread:
+    def _side(self, which: int) -> "_Side":
         """The same object until more rows come, since eigenvectors are not unique."""
         if which not in self._sides:
             own = self._columns[which]
@@ -266,6 +255,21 @@ class _Side(Spread):
     @property
     def variance(self) -> Tensor:
         return self._covariance.diagonal().mean()
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """The covariance's eigenvalues, and its eigenvectors as columns."""
+        return eigh(self._covariance, self.device)
+
+    @property
+    def eigenvalues(self) -> Tensor:
+        return self.spectrum[0]
+
+    def to_eigenbasis(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.spectrum[1]
+
+    def from_eigenbasis(self, coordinates: Tensor) -> Tensor:
+        return coordinates @ self.spectrum[1].T
 
 
 def product(left: Tensor, right: Tensor, device: torch.device) -> Tensor:

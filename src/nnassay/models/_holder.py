@@ -111,9 +111,13 @@ class Holder:
     def latest(self, slot: str, key: Any, make: Callable[[], _Kept]) -> _Kept:
         """Likewise, where the slot has room for one key's value only."""
         if slot not in self.cache or self.cache[slot][0] != key:
-            self.cache.pop(slot, None)
+            self.forget(slot)
             self.cache[slot] = key, make()
         return self.cache[slot][1]
+
+    def forget(self, slot: str) -> None:
+        """Frees what `latest` keeps in this slot."""
+        self.cache.pop(slot, None)
 
     def _load(self, load: Callable[[], Any]) -> Any:
         if self._loaded is None:

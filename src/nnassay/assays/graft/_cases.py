@@ -33,6 +33,8 @@ from nnassay.lm import ItemScorer, Question, Tokens, preflight, states_at
 from nnassay.models import Scores
 from nnassay.runs import Job, Needs, Output
 
+_MAPS_SLOT = "fitted"
+
 
 class ModelOnTask(Case):
     """One task's prompts in one model's tokens, and that model's exact matches under edits.
@@ -208,7 +210,7 @@ class Graft(Case):
     def running(self, job: Job, needs: Needs) -> Any:
         if "donor bank" not in needs:
             # The maps' rows and spectra would add to the peak memory of the tests.
-            self.recipient.holder.cache.pop("fitted", None)
+            self.recipient.holder.forget(_MAPS_SLOT)
         return self.model.running(job, needs, self.scored)
 
     def score(self, trials: Sequence[Trial], items: Items, split: str) -> list[Scores]:
@@ -271,7 +273,7 @@ class Graft(Case):
             mapped = (MappedVectors(maps, *vectors) for maps in (bank, task_rows))
             return Fitted(next(mapped), next(mapped), TaskVector.stored(recipient))
 
-        return self.recipient.holder.latest("fitted", id(self), make)
+        return self.recipient.holder.latest(_MAPS_SLOT, id(self), make)
 
 
 def _vector(trial: Trial) -> TaskVector:
